@@ -1,0 +1,1 @@
+"""Benchmarks that are clients of a running server."""

@@ -1,0 +1,80 @@
+"""The output side of a session: one response, from its creation to its only terminal event."""
+
+from dataclasses import replace
+
+from omni_duplex.core import events, outputs
+from omni_duplex.core.events import Event, Place, Response
+from omni_duplex.core.items import FunctionCall, History, ItemStatus, Message, Span, new_id
+
+
+class OpenResponse:
+    """Turns a model's output into items and events. At most one of its items is open at a time."""
+
+    def __init__(self, response: Response, history: History) -> None:
+        self.response = response
+        # An out-of-band response writes to a history that nobody reads.
+        self._history = History() if response.out_of_band else history
+        self._finished: list[Message | FunctionCall] = []
+        self.item: Message | FunctionCall | None = None
+
+    def add(self, output: outputs.Text | outputs.Audio | outputs.CallArguments) -> list[Event]:
+        told: list[Event] = []
+        match output:
+            case outputs.Text(text=text):
+                item = self._message(told)
+                span = Span(text, item.audio_samples, item.audio_samples + output.spoken_samples)
+                spans = (*item.spans, span) if item.is_audio else ()
+                self._store(replace(item, text=(item.text or "") + text, spans=spans))
+                told.append(events.TextDelta(self._place(item), text, item.is_audio))
+            case outputs.Audio(samples=samples):
+                item = self._message(told)
+                self._store(replace(item, audio_samples=item.audio_samples + len(samples)))
+                told.append(events.AudioDelta(self._place(item), samples))
+            case outputs.CallArguments(call_id=call_id, delta=delta):
+                call = self.item
+                if not (isinstance(call, FunctionCall) and call.call_id == call_id):
+                    call = FunctionCall(new_id("item"), call_id, output.name, "", "in_progress")
+                    told += self._open(call)
+                self._store(replace(call, arguments=call.arguments + delta))
+                told.append(events.ArgumentsDelta(self._place(call), call_id, delta))
+        return told
+
+    def finish(self, outcome: outputs.Ended) -> list[Event]:
+        completed = outcome.ending is outputs.Ending.COMPLETED
+        told = self._close("completed" if completed else "incomplete")
+        return [*told, events.ResponseDone(self.response, tuple(self._finished), outcome)]
+
+    def _message(self, told: list[Event]) -> Message:
+        if isinstance(self.item, Message):
+            return self.item
+        speaks = self.response.settings.speaks
+        message = Message(new_id("item"), "assistant", "", speaks, "in_progress")
+        told += self._open(message)
+        return message
+
+    def _open(self, item: Message | FunctionCall) -> list[Event]:
+        told = self._close("completed")
+        self.item = item
+        self._history.insert(item)
+        return [*told, events.OutputAdded(self._place(item), item, *self._position(item))]
+
+    def _close(self, status: ItemStatus) -> list[Event]:
+        if self.item is None:
+            return []
+        item = replace(self.item, status=status)
+        done = events.OutputDone(self._place(item), item, *self._position(item))
+        self._history.update(item)
+        self._finished.append(item)
+        self.item = None
+        return [done]
+
+    def _store(self, item: Message | FunctionCall) -> None:
+        self.item = item
+        self._history.update(item)
+
+    def _place(self, item: Message | FunctionCall) -> Place:
+        return Place(self.response.id, item.id, len(self._finished))
+
+    def _position(self, item: Message | FunctionCall) -> tuple[bool, str | None]:
+        listed = not self.response.out_of_band and item.id in self._history
+        return listed, self._history.previous_id(item.id)

@@ -1,0 +1,131 @@
+"""What a client may choose about a session. Dialects validate; these types are then trusted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omni_duplex.core.pcm import Samples
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """System text: obeyed, never answered."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class UserMessage:
+    """Text that the model may answer, or not."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ReadAloud:
+    """Text to be spoken as it stands."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ReferenceClip:
+    """A voice to clone. Each rate is resampled from the original, so neither loses bandwidth."""
+
+    digest: str  # of the original bytes: clips with one digest share their prepared state
+    samples_16k: Samples = field(compare=False, repr=False)
+    samples_24k: Samples = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Voice:
+    name: str | None = None  # one of `Model.voices`; None is the model's default
+    reference: ReferenceClip | None = None  # ignored by a model that cannot clone
+    speed: float = 1.0
+
+
+@dataclass(frozen=True)
+class TurnDetection:
+    threshold: float = 0.5
+    prefix_padding_ms: int = 300
+    silence_duration_ms: int = 500
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+@dataclass(frozen=True)
+class Transcription:
+    language: str | None = None
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves a value to the model. A temperature of 0 is greedy."""
+
+    temperature: float | None = None
+    top_k: int | None = None  # 0 turns it off
+    top_p: float | None = None
+    talker_temperature: float | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BasicWindow:
+    """Above `high_tokens`, the oldest units go until at most `low_tokens` remain."""
+
+    high_tokens: int = 8000
+    low_tokens: int = 6000
+
+
+@dataclass(frozen=True)
+class ContextWindow:
+    """Beyond `max_units`, the oldest unit goes and what it said joins a short text memory."""
+
+    max_units: int = 24
+    previous_max_tokens: int = 500
+
+
+@dataclass(frozen=True)
+class Script:
+    """Turns for a model with random weights: it listens, speaks, and repeats."""
+
+    listen_units: int = 5
+    speak_units: int = 5
+    offset_units: int = 0  # where in that cycle the session begins
+    tokens_per_unit: int = 4
+
+
+@dataclass(frozen=True)
+class Duplex:
+    """How a session runs in one-second units. Fixed when the session opens."""
+
+    model_decides: bool = False  # the model starts responses by itself, if it is able to
+    force_listen_count: int = 0
+    silence_gate: bool = True
+    max_tokens_per_unit: int = 20
+    listen_prob_scale: float = 1.0
+    window: BasicWindow | ContextWindow | None = None
+    script: Script | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    instructions: Instructions | None = None
+    opening: UserMessage | ReadAloud | None = None  # seeded text, never blank
+    speaks: bool = True  # False for text-only output
+    voice: Voice = Voice()
+    turn_detection: TurnDetection | None = TurnDetection()
+    transcription: Transcription | None = None  # the client wants its own words back
+    sampling: Sampling = Sampling()
+    max_output_tokens: int | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    duplex: Duplex = Duplex()

@@ -1,0 +1,1 @@
+"""Batching by deadline, paged caches, graphs and the shared decoder."""

@@ -1,0 +1,28 @@
+"""What an operator chooses about the served model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+CASCADE = "cascade"
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """None leaves a value to the model or the platform."""
+
+    model: str = CASCADE  # or a MiniCPM-o hub id or folder
+    platform: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    max_sessions: int | None = None
+    max_context: int | None = None  # positions of the language model per session
+    memory_fraction: float | None = None  # of the device's free memory, for caches
+    graphs: bool | None = None
+    max_pending_input_s: float = 360  # audio that a session may send ahead of the model
+    max_image_pixels: int = 4096 * 4096
+    llm: str | None = None
+    llm_url: str | None = None
+    llm_api_key: str | None = None
+    llm_command: tuple[str, ...] | None = None  # a child that serves `llm_url`
+    stt: str | None = None
+    tts: str | None = None
