@@ -1,0 +1,87 @@
+"""Output audio as a file, whole or in pieces that join into one."""
+
+import io
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import av
+import numpy as np
+
+from omni_duplex.audio.pcm import encode_pcm
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+
+FileFormat: TypeAlias = Literal["mp3", "wav", "flac", "opus", "aac", "pcm"]
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    media_type: str
+    container: str
+    codec: str
+    bit_rate: int = 0
+    options: dict[str, str] = field(default_factory=dict)
+
+
+_RECIPES: dict[FileFormat, _Recipe] = {
+    "mp3": _Recipe("audio/mpeg", "mp3", "libmp3lame", 96_000, {"id3v2_version": "0"}),
+    "wav": _Recipe("audio/wav", "wav", "pcm_s16le"),
+    "flac": _Recipe("audio/flac", "flac", "flac", options={"metadata_header_padding": "0"}),
+    # By default Ogg holds back seconds of audio to fill a page.
+    "opus": _Recipe("audio/ogg", "ogg", "libopus", 48_000, {"page_duration": "60000"}),
+    "aac": _Recipe("audio/aac", "adts", "aac", 64_000),
+    "pcm": _Recipe("audio/pcm", "s16le", "pcm_s16le"),
+}
+
+
+def media_type(file_format: FileFormat) -> str:
+    return _RECIPES[file_format].media_type
+
+
+class _Pipe(io.BytesIO):
+    """FFmpeg will not go back to mend a header in this."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+class Encoder:
+    """One file of 24 kHz mono audio.
+
+    A streamed file comes out as it is encoded, under a header that leaves its length open.
+    Any other comes out at the end, and states its length.
+    """
+
+    def __init__(self, file_format: FileFormat, *, streamed: bool) -> None:
+        recipe = _RECIPES[file_format]
+        self._sink = _Pipe() if streamed else io.BytesIO()
+        # bitexact: no random stream serial and no version tag, so equal audio gives equal bytes.
+        options = {"fflags": "+bitexact", "flush_packets": "1", **recipe.options}
+        self._container = av.open(self._sink, "w", recipe.container, container_options=options)
+        stream = self._container.add_stream(recipe.codec, OUTPUT_RATE_HZ, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        stream.bit_rate = recipe.bit_rate
+        self._stream = stream
+        self._sample_count = 0
+        self._container.start_encoding()
+
+    def process(self, samples: Samples, last: bool = False) -> bytes:
+        """The bytes that are ready. `last` ends the file."""
+        if len(samples):
+            levels = np.frombuffer(encode_pcm(samples, "pcm16"), np.int16)
+            frame = av.AudioFrame.from_ndarray(levels[None], "s16", "mono")
+            frame.sample_rate, frame.pts = OUTPUT_RATE_HZ, self._sample_count
+            self._sample_count += len(samples)
+            self._container.mux(self._stream.encode(frame))
+        if last:
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
+        elif self._sink.seekable():
+            return b""
+        ready = self._sink.getvalue()
+        self._sink.seek(0)
+        self._sink.truncate()
+        return ready
+
+
+def encode_file(samples: Samples, file_format: FileFormat) -> bytes:
+    return Encoder(file_format, streamed=False).process(samples, last=True)
