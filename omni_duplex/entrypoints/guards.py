@@ -1,0 +1,133 @@
+"""ASGI middleware in front of every `/v1` route: who may call, and how much they may ask."""
+
+import asyncio
+import hmac
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omni_duplex.core.errors import Exhausted, Refused
+from omni_duplex.entrypoints.errors import error_response
+from omni_duplex.entrypoints.service import Service
+
+_KEY_SUBPROTOCOL = "openai-insecure-api-key."
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()  # beside the server's own; "*" allows any
+
+    def check(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        origin = headers.get("origin")
+        if origin is not None and not self._allows(origin, headers.get("host", "")):
+            raise Refused(
+                "origin_not_allowed",
+                f"Pages from {origin} may not use this server. See --allowed-origins.",
+            )
+        if self.api_key is None:
+            return
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = [bearer.strip()] if scheme.lower() == "bearer" else []
+        for offered in scope.get("subprotocols", ()):
+            if offered.startswith(_KEY_SUBPROTOCOL):
+                keys.append(offered.removeprefix(_KEY_SUBPROTOCOL))
+        expected = self.api_key.encode()
+        if not any(hmac.compare_digest(key.encode(errors="replace"), expected) for key in keys):
+            raise Refused("invalid_api_key", "The API key is missing or wrong.")
+
+    def _allows(self, origin: str, host: str) -> bool:
+        if "*" in self.allowed_origins or origin in self.allowed_origins:
+            return True
+        return origin.partition("://")[2].lower() == host.lower()
+
+
+class Guards:
+    """A POST holds its slot here, from before its body is read to the last byte of its answer."""
+
+    def __init__(self, app: ASGIApp, service: Service, access: Access) -> None:
+        self._app = app
+        self._service = service
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "")
+        root = scope.get("root_path", "")
+        if not path.startswith(("/v1", f"{root}/v1")):
+            return await self._app(scope, receive, send)
+        try:
+            self._access.check(scope)
+        except Refused as refusal:
+            return await self._refuse(refusal, scope, receive, send)
+        if scope["type"] == "websocket":
+            return await self._app(scope, receive, _selecting_subprotocol(scope, send))
+        if scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        try:
+            with self._service.admit("HTTP request"), suppress(_StoppedReading):
+                await self._app(scope, self._bounded(scope, receive), self._timed(send))
+        except Exhausted as refusal:
+            await self._refuse(refusal, scope, receive, send)
+        return None
+
+    async def _refuse(self, refusal: Refused, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service.metrics.refusals.labels(refusal.code).inc()
+        await error_response(refusal)(scope, receive, send)
+
+    def _bounded(self, scope: Scope, receive: Receive) -> Receive:
+        limits = self._service.limits
+        declared_bytes = int(Headers(scope=scope).get("content-length", 0))
+        deadline: float | None = asyncio.get_running_loop().time() + limits.upload_timeout_s
+        received_bytes = 0
+
+        def check(size_bytes: int) -> None:
+            if size_bytes > limits.max_upload_bytes:
+                raise HTTPException(413, f"A request has at most {limits.max_upload_bytes} bytes.")
+
+        async def bounded() -> Message:
+            nonlocal deadline, received_bytes
+            check(declared_bytes)
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                late = f"The request body did not arrive within {limits.upload_timeout_s:g} s."
+                raise HTTPException(408, late) from None
+            received_bytes += len(message.get("body", b""))
+            check(received_bytes)
+            if not message.get("more_body"):
+                deadline = None  # later calls only wait for a disconnect
+            return message
+
+        return bounded
+
+    def _timed(self, send: Send) -> Send:
+        async def timed(message: Message) -> None:
+            try:
+                async with asyncio.timeout(self._service.limits.send_timeout_s):
+                    await send(message)
+            except TimeoutError:
+                self._service.metrics.refusals.labels("slow_reader").inc()
+                raise _StoppedReading from None
+
+        return timed
+
+
+class _StoppedReading(Exception):
+    """The client no longer reads its answer, and loses its slot."""
+
+
+def _selecting_subprotocol(scope: Scope, send: Send) -> Send:
+    """A browser drops a socket that selects none of its subprotocols. Never select the key."""
+    if "realtime" not in scope.get("subprotocols", ()):
+        return send
+
+    async def selecting(message: Message) -> None:
+        is_accept = message["type"] == "websocket.accept"
+        await send({**message, "subprotocol": "realtime"} if is_accept else message)
+
+    return selecting

@@ -1,0 +1,68 @@
+"""What every route shares: the model, the limits, the metrics, and who is admitted."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, TypeAlias
+
+from omni_duplex.core.errors import Exhausted
+from omni_duplex.core.model import Model
+from omni_duplex.entrypoints.limits import Limits
+from omni_duplex.entrypoints.metrics import Metrics
+
+Work: TypeAlias = Literal["session", "speech stream", "HTTP request"]
+
+_FAREWELL_S = 2.0  # for the last events to reach clients after the drain's deadline
+
+
+class Service:
+    def __init__(self, model: Model, limits: Limits | None = None) -> None:
+        self.model = model
+        self.limits = limits = limits or Limits()
+        self.metrics = metrics = Metrics(model)
+        self.draining = asyncio.Event()  # finish what is being said, then close
+        self.stopping = asyncio.Event()  # the deadline has passed: close now
+        self._slots = {
+            "session": (model.max_sessions, metrics.sessions_active),
+            "speech stream": (limits.max_speech_streams, metrics.speech_streams_active),
+            "HTTP request": (limits.max_http_requests, metrics.http_requests_active),
+        }
+        self._admitted: Counter[Work] = Counter()
+        self._unused = asyncio.Event()
+        self._unused.set()
+
+    @property
+    def status(self) -> Literal["ready", "draining", "failed"]:
+        if not self.model.healthy:
+            return "failed"
+        return "draining" if self.draining.is_set() else "ready"
+
+    @contextmanager
+    def admit(self, work: Work) -> Iterator[None]:
+        """Hold one slot for the length of the block, or raise `Exhausted` at once."""
+        limit, gauge = self._slots[work]
+        if self.status != "ready":
+            raise Exhausted(f"The server is not taking work ({self.status}). Try again shortly.")
+        if self._admitted[work] >= limit:
+            raise Exhausted(f"All {limit} {work} slots are in use. Try again shortly.")
+        self._admitted[work] += 1
+        self._unused.clear()
+        try:
+            with gauge.track_inprogress():
+                yield
+        finally:
+            self._admitted[work] -= 1
+            if not self._admitted.total():
+                self._unused.set()
+
+    async def drain(self) -> None:
+        """Stop admission, and return when all admitted work has ended or its time is up."""
+        self.draining.set()
+        await self._wait_until_unused(self.limits.drain_timeout_s)
+        self.stopping.set()
+        await self._wait_until_unused(_FAREWELL_S)
+
+    async def _wait_until_unused(self, timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._unused.wait(), timeout_s)
