@@ -1,0 +1,199 @@
+"""Whether one mark ends a unit."""
+
+from dataclasses import dataclass
+
+import regex
+
+from omni_duplex.core.splitter import lexicon, marks
+
+LOOK_BACK = 64
+LOOK_AHEAD = 64
+
+_LAST_WORD = regex.compile(r"(?r)(?:[\p{L}\p{M}\p{N}.]|(?<=\p{L})['’])*\Z")
+_NEXT_WORD = regex.compile(r"[^\p{L}\p{N}\n\r]*([\p{L}\p{M}\p{N}]*)")
+_LIST_LABEL = r"[\s#>*_+(-]*(?:\d{1,3}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,5}|[ivx]{2,5})[*_]*\Z"
+_LIST_LINE = regex.compile(rf"(?r)[\n\r]{_LIST_LABEL}")
+_LOW_NUMBER = regex.compile(r"[*_]*(?:1?\d|[a-h])")
+_LIST_AFTER_COLON = regex.compile(r"(?r)[:：]\s+[*_]*1\Z")
+_DOTTED = regex.compile(r"(?:\p{L}{1,2}\.)+\p{L}{1,2}")
+_URL = regex.compile(r"(?r)(?://|www\.)\S*\Z")
+
+
+class Undecided(Exception):
+    """The answer depends on text that has not come yet."""
+
+
+@dataclass(slots=True)
+class Mark:
+    before: str  # at most LOOK_BACK characters
+    unit: str  # from the open unit's start up to the mark
+    onward: str  # the mark and what has come after it, at most LOOK_AHEAD characters
+    is_final: bool
+    unclosed_before_unit: str
+
+    def judge(self, clauses: bool) -> tuple[int, bool]:
+        """How many characters the mark takes with its run and closers, and if a unit ends there."""
+        if marks.LINE_BREAK.match(self.onward):
+            return 1, self._has_speech()
+        around, at = self.before + self.onward, len(self.before)
+        run = _matched(marks.MARK_RUN, around, at)
+        ends_sentence = marks.SENTENCE_MARK.match(around, at + len(run) - 1) is not None
+        needs_space = run.isascii() and not self._follows_unspaced_script()
+        end = self._past_closers(len(run), needs_space)
+        following = self._character(end)
+        if not following:  # the text ends here, or a run fills the window
+            return max(end - 2, 1), False
+        if not following.isspace() and (needs_space or self._is_embedded(run, following)):
+            return len(run), False
+        if not self._has_speech():
+            return end, False
+        if ends_sentence:
+            return end, self._ends_sentence(run, end)
+        return end, clauses and not self._is_inside_date(end)
+
+    def _has_speech(self) -> bool:
+        return marks.SPOKEN.search(self.unit) is not None
+
+    def _follows_unspaced_script(self) -> bool:
+        return bool(marks.UNSPACED_SCRIPT.match(self.before[-1:]) and not _URL.search(self.before))
+
+    def _past_closers(self, end: int, needs_space: bool) -> int:
+        trailer = marks.TRAILER if needs_space else marks.SURE_TRAILER
+        while True:
+            end += len(_matched(trailer, self.onward, end))
+            following = self._character(end)
+            if not following or not (following.isspace() or following in '"“*'):
+                return end
+            innermost = self._unclosed(end)[-1:]
+            if innermost in ("«", "‹") and self._character(end + 1) in ("»", "›"):
+                end += 2  # French sets a space inside its quotes
+            elif innermost + following in ('""', "„“", "**"):
+                end += 1 + (following == "*" == self._character(end + 1))
+            else:
+                return end
+
+    def _is_embedded(self, run: str, following: str) -> bool:
+        """Whether a mark that needs no space is still inside a number, a name or a longer run."""
+        if marks.MARK_RUN.match(following):
+            return True
+        if run.isascii():
+            return run == "." and following.isascii()
+        return run in "．，،" and self.before[-1:].isdigit() and following.isdigit()
+
+    def _ends_sentence(self, run: str, end: int) -> bool:
+        is_closed = marks.QUOTE_OR_BRACKET.search(self.onward, len(run), end) is not None
+        if is_closed and self._continues_after_quote(end):
+            return False
+        if run == "." and not is_closed:
+            verdict = self._full_stop_verdict(end)
+            if verdict is not None:
+                return verdict
+        is_ellipsis = run.endswith(("..", "…")) or (run == "." and self.before.endswith(" "))
+        if is_ellipsis and self._character(end) + self._character_after_space(end) == " .":
+            return False
+        is_quoted = run.isascii() and bool(self._unclosed(end).strip("*"))
+        if is_closed or is_ellipsis or is_quoted:
+            return not self._next_initial(end).islower()
+        return True
+
+    def _continues_after_quote(self, end: int) -> bool:
+        first = self._next_initial(end)
+        return any(
+            first == particle[0] and (len(particle) == 1 or self._next_word(end, 2) == particle)
+            for particle in lexicon.AFTER_QUOTES
+        )
+
+    def _full_stop_verdict(self, end: int) -> bool | None:
+        """None after an ordinary word."""
+        if self._is_list_label():
+            return False
+        word = _last_word(self.before)
+        head = self.before[: len(self.before) - len(word)]
+        previous = _last_word(head[:-1]) if head[-1:].isspace() else ""
+        if word in lexicon.NEVER_LAST or previous + word in lexicon.NEVER_LAST:  # as "z. B."
+            return False
+        if word[-1:].isdigit():
+            return self._ends_after_number(word, previous, end)
+        if word.lower() in lexicon.CLOCK and self._next_is(lexicon.AFTER_CLOCK, end):
+            return False
+        is_letter = len(word) == 1 and word.lower() != word.upper()
+        is_label = is_letter and (word.islower() or previous in lexicon.LABELS)
+        if word in lexicon.BEFORE_NAMES:
+            return self._starts_sentence(end)
+        if word in lexicon.BEFORE_NUMBERS or is_label:
+            first = self._next_initial(end)
+            return not (first.islower() or first.isdigit())
+        if is_letter or _DOTTED.fullmatch(word):
+            return self._starts_sentence(end)
+        return None
+
+    def _is_list_label(self) -> bool:
+        return bool(
+            _LIST_LINE.search(self.before)
+            or _LOW_NUMBER.fullmatch(self.unit)  # a list that runs on in one line
+            or _LIST_AFTER_COLON.search(self.before)
+        )
+
+    def _ends_after_number(self, number: str, previous: str, end: int) -> bool:
+        if self._next_initial(end).islower():
+            return False
+        if not number.isdigit() or len(number) > 3:
+            return True
+        if previous in lexicon.BEFORE_ORDINALS and not self.before.endswith(f"I am {number}"):
+            return self._starts_sentence(end)
+        return not self._next_is(lexicon.AFTER_ORDINALS, end)
+
+    def _is_inside_date(self, end: int) -> bool:
+        """As in "May 5, 2020"."""
+        day = _last_word(self.before)
+        if not (day.isdigit() and len(day) <= 2 and self._next_initial(end) in ("1", "2")):
+            return False
+        year = self._next_word(end, 5)
+        return year.isdigit() and len(year) == 4
+
+    def _starts_sentence(self, end: int) -> bool:
+        if not self._next_is(lexicon.STARTERS, end):
+            return False
+        word = self._next_word(end, LOOK_AHEAD)
+        is_initial = len(word) == 1 and self._character(self.onward.index(word, end) + 1) == "."
+        return not is_initial
+
+    def _unclosed(self, end: int) -> str:
+        return marks.unclosed(self.unclosed_before_unit, self.unit + self.onward[:end])
+
+    # Every look ahead goes through the methods below, which refuse to answer too early.
+
+    def _character(self, at: int) -> str:
+        if at >= len(self.onward) and not self.is_final and len(self.onward) < LOOK_AHEAD:
+            raise Undecided
+        return self.onward[at : at + 1]
+
+    def _character_after_space(self, at: int) -> str:
+        return self._character(at + 1) if self._character(at) == " " else ""
+
+    def _next_word(self, end: int, enough: int) -> str:
+        """The first `enough` characters of the next word on this line."""
+        found = _NEXT_WORD.match(self.onward, end)
+        assert found
+        if len(found[1]) < enough:
+            self._character(found.end())
+        return found[1][:enough]
+
+    def _next_initial(self, end: int) -> str:
+        return self._next_word(end, 1)
+
+    def _next_is(self, words: lexicon.Words, end: int) -> bool:
+        known = 1
+        while words.could_become(word := self._next_word(end, known)) and len(word) == known:
+            known += 1
+        return word in words
+
+
+def _matched(pattern: regex.Pattern[str], text: str, at: int) -> str:
+    found = pattern.match(text, at)
+    return found[0] if found else ""
+
+
+def _last_word(text: str) -> str:
+    found = _LAST_WORD.search(text)
+    return found[0] if found else ""
