@@ -1,0 +1,1 @@
+"""`bench duplex`: how many real-time sessions a native duplex model holds."""

@@ -1,0 +1,1 @@
+"""`bench seed-tts`: how fast and how accurately a server reads text aloud."""

@@ -1,0 +1,21 @@
+"""What the benchmark commands share on the command line."""
+
+from argparse import ArgumentTypeError
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+# Without markup, brackets in a server's message or a target's text stay as they are.
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def progress_bars() -> Progress:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    # Drawing takes the interpreter lock from the sessions, so it is rare.
+    return Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
