@@ -1,0 +1,52 @@
+// What both tabs do to the page. Text from the server or the user only ever becomes text nodes.
+
+export const $ = (id) => document.getElementById(id);
+
+export function notify(message) {
+  $("notice").hidden = !message;
+  $("notice-text").textContent = message ?? "";
+}
+
+function element(tag, className, text = "") {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+/** An entry of the transcript or of the list of units. */
+export class Entry {
+  #feed;
+  #caption = element("div", "caption");
+  #words = element("p", "words");
+
+  constructor(feed, className, title) {
+    this.#feed = feed;
+    this.node = element("li", className);
+    this.#words.dir = "auto";
+    this.#caption.append(element("b", "", title));
+    this.node.append(this.#caption, this.#words);
+    this.#follow(() => feed.append(this.node));
+    if (feed.childElementCount > 500) feed.firstElementChild.remove();
+  }
+
+  append(text) {
+    this.#follow(() => this.#words.append(this.#words.textContent ? text : text.trimStart()));
+  }
+
+  note(text) {
+    this.#follow(() => this.#caption.append(element("span", "", text)));
+  }
+
+  /** Strikes out what was written but never played. */
+  keepOnly(heard) {
+    const kept = heard.trimStart();
+    const rest = this.#words.textContent.slice(kept.length);
+    this.#words.replaceChildren(kept, element("del", "", rest));
+  }
+
+  /** Keeps the newest entry in view, unless the reader has scrolled back. */
+  #follow(change) {
+    const feed = this.#feed;
+    const atEnd = feed.scrollHeight - feed.scrollTop - feed.clientHeight < 40;
+    change();
+    if (atEnd) feed.scrollTop = feed.scrollHeight;
+  }
+}
