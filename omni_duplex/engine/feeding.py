@@ -1,0 +1,160 @@
+"""The stage that feeds tokens and embeddings to a decoder and proposes each row's next token.
+
+Prefill chunks and single decode steps of different sessions share a batch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_duplex.engine import draws
+from omni_duplex.engine.decoder import Decoder, Vocabulary
+from omni_duplex.engine.draws import Step
+from omni_duplex.engine.graphs import Graphs
+from omni_duplex.engine.pages import BatchShape, Ints, PagePool, Row
+from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.platforms.operands import AttentionPlan, Sampling
+
+_TOKEN_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
+_PREFILL_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
+
+
+class Embedded(NamedTuple):
+    """Stands in a token list for one row of a tensor [N, C] of embeddings."""
+
+    rows: Tensor
+    row: int
+
+
+Token = int | Embedded
+
+
+def embedded(rows: Tensor) -> list[Token]:
+    return [Embedded(rows, row) for row in range(len(rows))]
+
+
+@dataclass(frozen=True)
+class Feed:
+    pages: Ints
+    start: int
+    tokens: Sequence[Token]
+    step: Step | None = None  # how to sample after the last token, if at all
+
+
+class Fed(NamedTuple):
+    hidden: Tensor  # [tokens, C], after the final norm
+    proposal: int  # meaningless unless the feed had a step
+
+
+class FeedStage(Stage[Feed, Fed]):
+    def __init__(
+        self,
+        name: str,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        pool: PagePool,
+        *,
+        max_rows: int,
+        max_context: int,
+        sample: Callable[[Tensor, Sampling], Tensor] | None = None,
+    ) -> None:
+        self.name = name
+        self.max_rows = min(max_rows, _PREFILL_ROW_BUCKETS[-1])
+        self.decoder = decoder
+        self.vocabulary = vocabulary
+        self.pool = pool
+        self._platform = decoder.platform
+        self._max_pages = pool.pages_for(max_context)
+        self._sample = sample or self._platform.sample
+        self._graphs = Graphs(self._platform)
+
+    async def feed(self, scheduler: Scheduler, feed: Feed, deadline_s: float) -> list[Fed]:
+        """Submit `feed` in chunks, so that a long prompt lets more urgent work in between."""
+        results, size = [], self._platform.max_batch_tokens
+        for offset in range(0, len(feed.tokens), size):
+            step = feed.step if offset + size >= len(feed.tokens) else None
+            chunk = Feed(feed.pages, feed.start + offset, feed.tokens[offset : offset + size], step)
+            results.append(await scheduler.submit(self, chunk, deadline_s))
+        return results
+
+    def fits(self, batch: Sequence[Feed], item: Feed) -> bool:
+        tokens = sum(len(each.tokens) for each in batch) + len(item.tokens)
+        return tokens <= self._platform.max_batch_tokens
+
+    def run(self, items: Sequence[Feed]) -> Sequence[Fed]:
+        counts = [len(item.tokens) for item in items]
+        if max(counts) == 1:
+            rows = self._graphs.pad(len(items))
+            shape = BatchShape(rows, rows, 1, self._max_pages)
+        else:
+            rows = self._graphs.pad(len(items), _PREFILL_ROW_BUCKETS)
+            tokens = self._graphs.pad(max(sum(counts), rows), _TOKEN_BUCKETS)
+            shape = BatchShape(rows, tokens, tokens, self._max_pages)
+        hidden, last_hidden = self._decode(items, shape)
+
+        proposals = [0] * len(items)
+        if any(item.step for item in items):
+            steps = [item.step or Step() for item in items]
+            proposals = self._propose(last_hidden, steps).tolist()
+        return list(map(Fed, hidden[: sum(counts)].split(counts), proposals))  # type: ignore[no-untyped-call]
+
+    def warm_up(self) -> None:
+        """Capture every shape. The rows are all padding, so no session's pages are touched."""
+        most_tokens = self._platform.max_batch_tokens
+        for tokens in self._graphs.sizes_to_warm(most_tokens, _TOKEN_BUCKETS):
+            for rows in self._graphs.sizes_to_warm(self.max_rows, _PREFILL_ROW_BUCKETS):
+                if rows <= tokens:
+                    self._decode([], BatchShape(rows, tokens, tokens, self._max_pages))
+        most_rows = self._graphs.pad(self.max_rows, _PREFILL_ROW_BUCKETS)
+        for rows in self._graphs.sizes_to_warm(most_rows):
+            _, last_hidden = self._decode([], BatchShape(rows, rows, 1, self._max_pages))
+            for step in (Step(), Step(temperature=1, top_k=1)):
+                self._propose(torch.zeros_like(last_hidden), [step])
+
+    def _decode(self, items: Sequence[Feed], shape: BatchShape) -> Sequence[Tensor]:
+        rows = [Row(item.pages, item.start, len(item.tokens)) for item in items]
+        layout = self.pool.lay_out(rows, shape, causal=True)
+        embeddings = self._embed([token for item in items for token in item.tokens], shape.tokens)
+        return self._graphs.run(self._forward, embeddings, layout)
+
+    def _embed(self, tokens: Sequence[Token], padded: int) -> Tensor:
+        """[padded, C]: table rows for ids, and the given rows for the rest."""
+        ids = np.zeros(padded, np.int64)
+        places: list[int] = []
+        runs: list[tuple[Tensor, int, int]] = []  # consecutive rows of one tensor
+        for place, token in enumerate(tokens):
+            if isinstance(token, int):
+                ids[place] = token
+                continue
+            places.append(place)
+            if runs and runs[-1][0] is token.rows and runs[-1][2] == token.row:
+                runs[-1] = (token.rows, runs[-1][1], token.row + 1)
+            else:
+                runs.append((token.rows, token.row, token.row + 1))
+        indexes = self._platform.upload(np.concatenate([ids, np.array(places, np.int64)]))
+        embeddings = self.vocabulary.table.index_select(0, indexes[:padded])
+        if runs:
+            given = torch.cat([rows[start:end] for rows, start, end in runs])
+            embeddings.index_copy_(0, indexes[padded:], given)
+        return embeddings
+
+    def _forward(self, embeddings: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
+        hidden = self.decoder(embeddings, self.pool.layers, plan)
+        return hidden, hidden.index_select(0, (plan.query_starts[1:] - 1).clamp(min=0))
+
+    def _propose(self, last_hidden: Tensor, steps: Sequence[Step]) -> Tensor:
+        rows = len(last_hidden)
+        tables = draws.pack_steps(steps, rows), draws.pack_factors(steps, rows)
+        candidates = draws.count_candidates(steps, self.vocabulary.size)
+        return self._graphs.run(self._choose, last_hidden, *tables, candidates)[0]
+
+    def _choose(
+        self, hidden: Tensor, steps: Tensor, factors: Tensor, candidates: int
+    ) -> Sequence[Tensor]:
+        sampling = draws.unpack_steps(steps, len(hidden), candidates)
+        sampling = sampling._replace(penalty=draws.unpack_factors(factors))
+        return [self._sample(self.vocabulary.head(hidden), sampling)]

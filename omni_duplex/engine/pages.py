@@ -1,0 +1,127 @@
+"""Paged key/value caches, and the layout of a batch within one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.operands import SCRATCH_PAGE, HostLengths, LayerCache
+
+Ints: TypeAlias = NDArray[np.int32]
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size * self.dtype.itemsize
+
+    def allocate(self, pages: int, page_size: int, device: torch.device) -> list[LayerCache]:
+        # Left untouched, so that a CPU commits only the pages that are used.
+        size = (self.layers, 2, pages, page_size, self.kv_heads, self.head_size)
+        memory = torch.empty(size, dtype=self.dtype, device=device)
+        memory[:, :, SCRATCH_PAGE] = 0
+        return [LayerCache(keys, values) for keys, values in memory]
+
+
+class PageAllocator:
+    """Hands out page numbers. Used on the event loop only; work items carry the numbers."""
+
+    def __init__(self, page_count: int, page_size: int) -> None:
+        self.page_count = page_count
+        self.page_size = page_size
+        self._free = list(range(page_count, SCRATCH_PAGE, -1))
+
+    @property
+    def used_ratio(self) -> float:
+        return 1 - len(self._free) / self.page_count
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def has_room(self, tokens: int) -> bool:
+        return self.pages_for(tokens) <= len(self._free)
+
+    def take(self, tokens: int) -> Ints:
+        """Pages for `tokens` tokens. The caller has checked `has_room`."""
+        return np.array([self._free.pop() for _ in range(self.pages_for(tokens))], np.int32)
+
+    def give_back(self, pages: Ints) -> None:
+        self._free.extend(pages[::-1].tolist())
+
+
+class PagePool(PageAllocator):
+    def __init__(self, shape: CacheShape, tokens: int, platform: Platform) -> None:
+        super().__init__(-(-tokens // platform.page_size), platform.page_size)
+        self.layers = shape.allocate(self.page_count + 1, self.page_size, platform.device)
+
+    def slots(self, pages: Ints, start: int, count: int) -> Ints:
+        positions = np.arange(start, start + count, dtype=np.int32)
+        return pages[positions // self.page_size] * self.page_size + positions % self.page_size
+
+    def lay_out(self, rows: Sequence["Row"], shape: "BatchShape", *, causal: bool) -> "Layout":
+        layout = Layout.empty(shape, causal=causal)
+        start = 0
+        for index, row in enumerate(rows):
+            end = start + row.count
+            layout.query_starts[index + 1 :] = end
+            layout.kv_lengths[index] = row.start + row.count
+            pages = row.pages[: shape.pages]
+            layout.page_table[index, : len(pages)] = pages
+            layout.slots[start:end] = self.slots(pages, row.start, row.count)
+            layout.positions[start:end] = np.arange(row.start, row.start + row.count)
+            start = end
+        return layout
+
+
+class Row(NamedTuple):
+    """`count` new tokens behind the `start` that a sequence has cached in `pages`."""
+
+    pages: Ints
+    start: int
+    count: int  # type: ignore[assignment]  # shadows tuple.count, which nothing needs
+
+
+class BatchShape(NamedTuple):
+    """A batch's sizes, padding included."""
+
+    rows: int
+    tokens: int
+    max_queries: int
+    pages: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An `AttentionPlan` while it is still on the host."""
+
+    query_starts: Ints
+    kv_lengths: Ints
+    page_table: Ints
+    slots: Ints
+    positions: Ints
+    causal: bool
+    max_queries: int
+
+    @classmethod
+    def empty(cls, shape: BatchShape, *, causal: bool) -> "Layout":
+        """All padding."""
+        sizes = (shape.rows + 1, shape.rows, (shape.rows, shape.pages), shape.tokens, shape.tokens)
+        starts, lengths, table, slots, positions = (np.zeros(size, np.int32) for size in sizes)
+        return cls(starts, lengths, table, slots, positions, causal, shape.max_queries)
+
+    @property
+    def arrays(self) -> tuple[Ints, Ints, Ints, Ints, Ints]:
+        return self.query_starts, self.kv_lengths, self.page_table, self.slots, self.positions
+
+    @property
+    def host_lengths(self) -> HostLengths:
+        return HostLengths(np.diff(self.query_starts).tolist(), self.kv_lengths.tolist())

@@ -1,0 +1,248 @@
+"""The Platform interface, with a portable PyTorch form of every operation.
+
+A backend subclasses `Platform`, states its facts and overrides the operations it can do better.
+No operation may wait for the device. `conformance` holds every backend to the same results.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from omni_duplex.platforms.operands import (
+    AttentionPlan,
+    Graph,
+    HeadNorm,
+    LayerCache,
+    Linear,
+    Rotation,
+    Sampling,
+)
+
+
+class Platform(ABC):
+    name: ClassVar[str]
+    device: torch.device
+    default_dtype: ClassVar[torch.dtype] = torch.bfloat16
+    graphs_by_default: ClassVar[bool] = False
+    page_size: ClassVar[int] = 32  # tokens. Attention must also accept pages of one token
+    max_batch_tokens: ClassVar[int] = 1024  # longer prompts are prefilled in chunks
+    cache_memory_fraction: ClassVar[float] = 0.95  # of what is free once the weights are loaded
+
+    def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
+        self.dtype: torch.dtype = self.default_dtype if dtype == "auto" else getattr(torch, dtype)
+        self.uses_graphs = self.graphs_by_default if graphs is None else graphs
+
+    # Facts
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        """What is missing on this machine and how to get it, or None."""
+        return None
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The card and versions, for `doctor` and the log."""
+
+    @abstractmethod
+    def free_memory_bytes(self) -> int: ...
+
+    @abstractmethod
+    def peak_memory_bytes(self) -> int: ...
+
+    # Running
+
+    def bind_thread(self) -> None:  # noqa: B027 - most devices need nothing
+        """Called once on the thread that will own the device."""
+
+    def synchronize(self) -> None:  # noqa: B027 - the CPU is always in step
+        """Wait for queued work; raise if the device is lost."""
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+    def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
+        """Record `run` without executing it. It has run once already on the same shapes."""
+        raise NotImplementedError(f"platform {self.name!r} has no graphs")
+
+    # Layers
+
+    def linear(self, weight: Tensor, bias: Tensor | None, *, may_quantize: bool = False) -> Linear:
+        return partial(functional.linear, weight=weight, bias=bias)
+
+    def quantize(self, module: nn.Module) -> nn.Module:
+        """`module` with cheaper, lossy linear layers where that pays on this device."""
+        return module
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        """The normalised sum of `x` and `residual` [..., C], and the sum itself."""
+        total = x if residual is None else x + residual
+        normed = functional.rms_norm(total.float(), weight.shape, weight.float(), epsilon)
+        return normed.to(x.dtype), total
+
+    def add_layer_norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        gate: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """As `add_rms_norm`, with `x` first scaled by `gate` [C] if there is one."""
+        gated = x if gate is None else x * gate
+        total = gated if residual is None else gated + residual
+        return functional.layer_norm(total, weight.shape, weight, bias, epsilon), total
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """[T, 2C] -> [T, C]: SiLU of the first half times the second."""
+        gate, up = x.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def snake(self, x: Tensor, alpha: Tensor, lengths: Tensor) -> Tensor:
+        """x + sin²(alpha x) / alpha for `x` [B, T, C], and zero from each row's length on."""
+        wide, alpha = x.float(), alpha.float()
+        activated = wide + torch.sin(wide * alpha).square() / (alpha + 1e-9)
+        valid = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+        return torch.where(valid[..., None], activated, 0).to(x.dtype)
+
+    def causal_windows(self, x: Tensor, tail: Tensor, lengths: Tensor, new_tail: Tensor) -> Tensor:
+        """Lay out a streaming causal convolution as a matrix product.
+
+        `x` [B, T, C] continues `tail` [B, K - 1, C]. Returns [B, T, K * C], each frame behind its
+        predecessors, and writes the K - 1 frames that end at each row's length to `new_tail`.
+        """
+        frames, reach = x.shape[1], tail.shape[1]
+        joined = torch.cat([tail, x], dim=1)
+        last = lengths[:, None].long() + torch.arange(reach, device=x.device)
+        new_tail.copy_(joined.gather(1, last[..., None].expand_as(tail)))
+        return torch.cat([joined[:, tap : tap + frames] for tap in range(reach + 1)], dim=-1)
+
+    # Attention
+
+    def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """Rotary embedding of `x` [T, heads, D]."""
+        first, second = x.float().chunk(2, dim=-1)
+        cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+    def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        """Store `keys` and `values` [T, G, D]."""
+        cache.keys.flatten(0, 1).index_copy_(0, slots.long(), keys)
+        cache.values.flatten(0, 1).index_copy_(0, slots.long(), values)
+
+    def store_qkv(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        plan: AttentionPlan,
+        norm: HeadNorm | None = None,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        """Split `qkv` [T, (H + 2G) D], normalise, rotate, cache. Returns queries [T, H, D]."""
+        kv_heads, head_size = cache.keys.shape[2:]
+        heads = qkv.view(len(qkv), -1, head_size)
+        queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+        if norm is not None:
+            queries = self._normalize_heads(queries, norm.query_weight, norm.query_bias, norm)
+            keys = self._normalize_heads(keys, norm.key_weight, norm.key_bias, norm)
+        if rotation is not None:
+            queries, keys = self.rotate(queries, rotation), self.rotate(keys, rotation)
+        self.write_cache(keys, values, cache, plan.slots)
+        return queries
+
+    def _normalize_heads(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: HeadNorm
+    ) -> Tensor:
+        if bias is None:
+            return self.add_rms_norm(x, None, weight, norm.epsilon)[0]
+        return self.add_layer_norm(x, None, weight, bias, norm.epsilon)[0]
+
+    def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        """Attend from `queries` [T, H, D] to the cache, which already holds their own keys."""
+        page_size = cache.keys.shape[1]
+        output = torch.zeros_like(queries, memory_format=torch.contiguous_format)
+        end = 0
+        for row, (count, length) in enumerate(zip(*plan.host, strict=True)):
+            if not count:
+                continue
+            start, end = end, end + count
+            pages = plan.page_table[row, : -(-length // page_size)]
+            keys, values = (
+                half.index_select(0, pages).flatten(0, 1)[:length].transpose(0, 1)[None]
+                for half in cache
+            )  # [1, G, length, D]
+            visible = None
+            if plan.causal and count > 1:
+                visible = queries.new_ones(count, length, dtype=torch.bool).tril(length - count)
+            attended = functional.scaled_dot_product_attention(
+                queries[start:end].transpose(0, 1)[None], keys, values, visible, enable_gqa=True
+            )
+            output[start:end] = attended[0].transpose(0, 1)
+        return output
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Unmasked attention without a cache. Everything is [B, tokens, H, D]."""
+        operands = (each.transpose(1, 2) for each in (queries, keys, values))
+        return functional.scaled_dot_product_attention(*operands).transpose(1, 2)
+
+    # Sampling
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """One token [B] (int64) per row of `logits` [B, V], which are left unchanged."""
+        scores = self.penalize(logits, sampling)
+        floor = self.lowest_kept(scores, sampling) if sampling.candidates else None
+        return self.draw(scores, floor, sampling.temperature, sampling.keys)
+
+    def penalize(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """The logits in float32 after penalties and bans."""
+        if sampling.penalty is None and sampling.banned is None:
+            return logits.float()
+        scores = logits.to(torch.float32, copy=True)
+        if (penalty := sampling.penalty) is not None:
+            chosen = scores.gather(1, penalty.ids)
+            factors = torch.where(chosen > 0, penalty.if_positive, penalty.if_negative)
+            scores.scatter_(1, penalty.ids, chosen * factors)
+        if sampling.banned is not None:
+            scores.masked_fill_(sampling.banned, -torch.inf)
+        return scores
+
+    def lowest_kept(self, scores: Tensor, sampling: Sampling) -> Tensor:
+        """Per row, the lowest score [B] that top-k and top-p let through."""
+        count = min(sampling.candidates, scores.shape[1])
+        best = scores.topk(count).values  # [B, count], descending
+        top_k = torch.where(sampling.top_k > 0, sampling.top_k, count).clamp(max=count)
+        kept = best >= best.gather(1, top_k.long()[:, None] - 1)
+        tempered = (best - best[:, :1]) / sampling.temperature.clamp(min=1e-6)[:, None]
+        shares = torch.where(kept, tempered, -torch.inf).softmax(-1)
+        filters_mass = sampling.top_p < 1
+        kept &= (shares.cumsum(-1) - shares <= sampling.top_p[:, None]) | ~filters_mass[:, None]
+        floor = torch.where(kept, best, torch.inf).amin(-1)
+        return torch.where(filters_mass | (sampling.top_k > 0), floor, -torch.inf)
+
+    def draw(
+        self, scores: Tensor, floor: Tensor | None, temperature: Tensor, keys: Tensor
+    ) -> Tensor:
+        """Gumbel-max over the scores at or above `floor`.
+
+        The noise is a hash of the row's key and the token id, so a draw is the same in any batch
+        and on any platform, and needs no generator state.
+        """
+        low_32 = np.iinfo(np.uint32).max
+        token_ids = torch.arange(scores.shape[1], device=scores.device)
+        bits = (keys.long()[:, None] ^ (token_ids * 0x9E3779B1)) & low_32
+        bits = ((bits ^ (bits >> 16)) * 0x7FEB352D) & low_32
+        bits = ((bits ^ (bits >> 15)) * 0x31848BAB) & low_32
+        uniform = (((bits ^ (bits >> 16)) >> 9).float() + 0.5) / 2**23
+        noisy = scores - temperature[:, None] * torch.log(-torch.log(uniform))
+        if floor is not None:
+            noisy = torch.where(scores >= floor[:, None], noisy, -torch.inf)
+        return noisy.argmax(-1)

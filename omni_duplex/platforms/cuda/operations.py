@@ -1,0 +1,202 @@
+"""Platform operations as launches of the Triton kernels: shapes, grids and block sizes."""
+
+import math
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.operands import AttentionPlan, HeadNorm, LayerCache, Rotation
+
+_MAX_SPLITS = 16
+_SHORTEST_SPLIT_CONTEXT = 1024  # below this, merging the shares costs more than it saves
+
+
+def _block(size: int) -> int:
+    """The smallest power of two that holds `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+class TritonPlatform(Platform):
+    """Apart from the card, so that Triton's interpreter and compiler can run it without one."""
+
+    multiprocessors: int
+
+    def launch(self, kernel: str, grid: Sequence[int], *operands: Any, **constants: Any) -> None:
+        # Imported on use: discovery loads this module on machines that have no Triton.
+        kernels = import_module("omni_duplex.platforms.cuda.kernels")
+        getattr(kernels, kernel)[tuple(grid)](*operands, **constants)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        return self._add_norm(x, residual, None, weight, None, epsilon)
+
+    def add_layer_norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        gate: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return self._add_norm(x, residual, gate, weight, bias, epsilon)
+
+    def _add_norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        gate: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+    ) -> tuple[Tensor, Tensor]:
+        x, channels = x.contiguous(), x.shape[-1]
+        residual = None if residual is None else residual.contiguous()
+        normed = torch.empty_like(x)
+        total = None if residual is None and gate is None else torch.empty_like(x)
+        self.launch(
+            "add_norm",
+            [x.numel() // channels],
+            *(x, residual, gate, weight, bias, normed, total, epsilon),
+            C=channels,
+            BLOCK=_block(channels),
+            num_warps=min(max(_block(channels) // 256, 1), 16),
+        )
+        return normed, x if total is None else total
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        tokens, channels = x.shape[0], x.shape[1] // 2
+        output = x.new_empty(tokens, channels)
+        grid = [tokens, _blocks(channels, 1024)]
+        self.launch("swiglu", grid, x.contiguous(), output, C=channels, BLOCK=1024)
+        return output
+
+    def snake(self, x: Tensor, alpha: Tensor, lengths: Tensor) -> Tensor:
+        x = x.contiguous()
+        rows, frames, channels = x.shape
+        output = torch.empty_like(x)
+        block_frames = max(1024 // _block(channels), 1)
+        self.launch(
+            "snake",
+            [_blocks(frames, block_frames), rows],
+            *(x, alpha, lengths, output, frames),
+            C=channels,
+            BLOCK_T=block_frames,
+            BLOCK_C=_block(channels),
+        )
+        return output
+
+    def causal_windows(self, x: Tensor, tail: Tensor, lengths: Tensor, new_tail: Tensor) -> Tensor:
+        rows, frames, channels = x.shape
+        reach = tail.shape[1]
+        windows = x.new_empty(rows, frames, (reach + 1) * channels)
+        self.launch(
+            "causal_windows",
+            [frames, rows],
+            *(x.contiguous(), tail.contiguous(), lengths, windows, new_tail, frames),
+            C=channels,
+            REACH=reach,
+            BLOCK=_block(channels),
+            num_warps=2,
+        )
+        return windows
+
+    def store_qkv(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        plan: AttentionPlan,
+        norm: HeadNorm | None = None,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        kv_heads, head_size = cache.keys.shape[2:]
+        heads = qkv.shape[1] // head_size - 2 * kv_heads
+        queries = qkv.new_empty(len(qkv), heads, head_size)
+        self.launch(
+            "store_qkv",
+            [len(qkv), 3],
+            *(qkv.contiguous(), queries, *cache, plan.slots),
+            *((norm.query_weight, norm.key_weight) if norm else (None, None)),
+            *((norm.query_bias, norm.key_bias) if norm else (None, None)),
+            *(rotation or (None, None)),
+            norm.epsilon if norm else 0.0,
+            H=heads,
+            G=kv_heads,
+            D=head_size,
+            BLOCK_H=_block(heads),
+            BLOCK_G=_block(kv_heads),
+            BLOCK_HALF=_block(head_size // 2),
+            num_warps=4 if heads * head_size > 1024 else 1,
+        )
+        return queries
+
+    def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        tokens, heads, head_size = queries.shape
+        _, page_size, kv_heads, _ = cache.keys.shape
+        rows, table_width = plan.page_table.shape
+        group = _block(heads // kv_heads)
+        is_wide = queries.dtype == torch.float32
+        lines = max(16 if is_wide or plan.max_queries * group <= 16 else 64, group)
+        tiles = _blocks(plan.max_queries * group, lines)
+
+        # Few rows would leave most of the card idle, so their keys are shared out as well.
+        busy_programs = kv_heads * max(rows, _blocks(tokens * group, lines))
+        splits = min(max(2 * self.multiprocessors // busy_programs, 1), _MAX_SPLITS)
+        if table_width * page_size <= _SHORTEST_SPLIT_CONTEXT:
+            splits = 1
+
+        output = queries.new_empty(tokens, heads, head_size)
+        shares, log_sums = output, None
+        if splits > 1:
+            shares = output.new_empty(tokens, heads, splits, head_size, dtype=torch.float32)
+            log_sums = shares.new_empty(tokens, heads, splits)
+        sizes = {"D": head_size, "BLOCK_D": max(_block(head_size), 16)}
+        self.launch(
+            "paged_attention",
+            [kv_heads, tiles * splits, rows],
+            *(queries.contiguous(), *cache, plan.query_starts, plan.kv_lengths, plan.page_table),
+            *(shares, log_sums, table_width, splits, math.log2(math.e) / math.sqrt(head_size)),
+            H=heads,
+            G=kv_heads,
+            PAGE=page_size,
+            CAUSAL=plan.causal and plan.max_queries > 1,
+            BLOCK_GROUP=group,
+            BLOCK_M=lines,
+            BLOCK_N=32 if is_wide else 64 if head_size > 64 else 128,
+            num_stages=3,
+            **sizes,
+        )
+        if splits > 1:
+            operands = (shares, log_sums, output, splits)
+            grid = [tokens * heads]
+            self.launch("merge_splits", grid, *operands, BLOCK_S=_MAX_SPLITS, num_warps=1, **sizes)
+        return output
+
+    def draw(
+        self, scores: Tensor, floor: Tensor | None, temperature: Tensor, keys: Tensor
+    ) -> Tensor:
+        rows, vocabulary = scores.shape
+        block = _block(vocabulary) if vocabulary <= 8192 else 2048
+        blocks = _blocks(vocabulary, block)
+        best_scores = scores.new_empty(rows, blocks)
+        best_ids = scores.new_empty(rows, blocks, dtype=torch.int64)
+        self.launch(
+            "draw",
+            [blocks, rows],
+            *(scores.contiguous(), floor, temperature, keys, best_scores, best_ids),
+            V=vocabulary,
+            BLOCK=block,
+            num_warps=max(block // 512, 1),
+        )
+        if blocks > 1:
+            best_ids = best_ids.gather(1, best_scores.argmax(1, keepdim=True))
+        return best_ids[:, 0]
