@@ -132,9 +132,11 @@ class Realtime(_Socket):
                 await self.send("session.update", session=fields)
             async for event in self.until("session.updated"):
                 self.session = event.data.get("session", {})
-            yield self
-            if duplex:
-                await self._say_goodbye()
+            try:
+                yield self
+            finally:
+                if duplex:
+                    await self._say_goodbye()
 
     async def append_audio(self, audio: bytes, **hints: Any) -> None:
         """Send microphone audio in the session's input format."""

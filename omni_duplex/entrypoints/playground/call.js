@@ -98,7 +98,7 @@ export class Call {
   }
 
   /** Stops the reply, and tells the server how much of it was heard. */
-  interrupt() {
+  interrupt({ cancel = true } = {}) {
     if (!this.isResponding) return;
     const reply = this.#reply;
     const playedMs = Math.max(0, Math.floor(reply.audioMs - this.#player.queuedMs));
@@ -106,7 +106,7 @@ export class Call {
     this.#timeline.cutModel();
     reply.cut = true;
     reply.entry?.note("interrupted");
-    if (!reply.done) this.#socket.send("response.cancel", { response_id: reply.id });
+    if (cancel && !reply.done) this.#socket.send("response.cancel", { response_id: reply.id });
     if (reply.itemId) {
       const item_id = reply.itemId;
       this.#cutEntries.set(item_id, reply.entry);
@@ -146,7 +146,7 @@ export class Call {
         this.#queuedMessages.splice(0).forEach((text) => this.say(text));
         break;
       case "input_audio_buffer.speech_started":
-        this.interrupt();
+        this.interrupt({ cancel: false }); // the server has cancelled it
         this.#spoken.set(event.item_id, new Entry($("transcript"), "you", "You"));
         break;
       case "input_audio_buffer.speech_stopped":

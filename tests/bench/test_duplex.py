@@ -1,0 +1,69 @@
+"""`bench duplex` through the real server, in real time, against a model with known behaviour."""
+
+import socket
+
+import pytest
+from PIL import Image
+
+from omni_duplex.core.model import Capabilities
+from tests.bench.commands import bench, measure
+from tests.bench.unit_model import PEAK_BYTES, UnitModel
+from tests.support.server import serve
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
+
+UNTIMED = ("--max-first-audio-ms", 1e6, "--max-late-percent", 101)
+
+
+def test_the_load_reaches_the_model_and_its_output_is_counted(tmp_path):
+    model = UnitModel()
+    options = ("--sessions", 4, "--duration", 2, "--turn-units", 1, "--distinct-voices", "--camera")
+    with serve(model, api_key="key") as served:
+        status, result = measure(
+            "duplex", served.url, tmp_path / "a.json", "--api-key", "key", *options, *UNTIMED
+        )
+    (run,) = result["runs"]
+    assert (status, result["version"], result["max_sessions_held"]) == (0, 1, 4)
+    assert (run["units"], run["missing_units"], run["turns"]) == (8, 0, 4)
+    assert run["audio_s"] == pytest.approx(4 * 0.84)
+    assert run["peak_memory_bytes"] == PEAK_BYTES
+
+    voices = [each.settings.voice.reference for each in model.conversations]
+    assert len({voice.digest for voice in voices}) == 4
+    assert {len(voice.samples_16k) for voice in voices} == {6 * 16_000}
+    for conversation in model.conversations:
+        assert conversation.closed
+        assert [len(heard.samples) for heard in conversation.heard] == [3200] * 10
+        assert [len(heard.frames) for heard in conversation.heard] == [0, 0, 0, 0, 1] * 2
+        assert {heard.is_speech for heard in conversation.heard} == {None}
+        assert max(heard.samples.max() for heard in conversation.heard) > 0.1
+
+    assert bench("plot", tmp_path / "a.json", tmp_path / "a.json", "-o", tmp_path / "a.png") == 0
+    assert Image.open(tmp_path / "a.png").width > 1000
+
+
+def test_a_slow_full_server_does_not_hold(tmp_path, capsys):
+    options = ("--sessions", 3, "--duration", 1, "--speaking-share", 1)
+    with serve(UnitModel(max_sessions=2, delay_s=1.05)) as served:
+        status, result = measure("duplex", served.url, tmp_path / "a.json", *options)
+    (run,) = result["runs"]
+    assert (status, run["admitted"], run["late_percent"]) == (1, 2, 100)
+    assert run["first_audio_ms"]["p50"] >= 1050
+    assert "1 refused: resource_exhausted" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "advice"),
+    [(Capabilities(), "Serve MiniCPM-o"), (Capabilities(decides_to_listen=True), "--no-script")],
+)
+def test_the_wrong_model_is_explained(capabilities, advice, capsys):
+    with serve(UnitModel(capabilities=capabilities)) as served:
+        assert bench("duplex", "--url", served.url) == 2
+    assert advice in capsys.readouterr().err
+
+
+def test_an_absent_server_is_explained(capsys):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        assert bench("duplex", "--url", f"http://127.0.0.1:{reserved.getsockname()[1]}") == 2
+    assert "No server" in capsys.readouterr().err

@@ -1,0 +1,122 @@
+"""A duplex Model with no weights and known faults, for checking what the benchmarks measure."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from omni_duplex.core.errors import Exhausted
+from omni_duplex.core.items import new_id
+from omni_duplex.core.model import Capabilities, SpeechChunk, Usage
+from omni_duplex.core.outputs import Audio, Ended, Ending, Started, Text, UnitEnded
+from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
+from omni_duplex.core.settings import ReadAloud
+
+PEAK_BYTES = 12_345_000_000
+
+
+def tone(duration_s, level=0.3):
+    return (level * np.sin(np.arange(round(duration_s * OUTPUT_RATE_HZ)) / 10)).astype(np.float32)
+
+
+def reading_of(text):
+    """Half a second of tone; silence for a text with the word `mute`."""
+    return tone(0.5, 0 if "mute" in text else 0.3)
+
+
+@dataclass
+class UnitModel:
+    max_sessions: int = 200
+    delay_s: float = 0  # before each unit's output
+    name: str = "units"
+    capabilities: Capabilities = field(
+        default=Capabilities(
+            decides_to_listen=True, clones_voices=True, sees_frames=True, follows_scripts=True
+        )
+    )
+    voices: tuple = ("default",)
+    healthy: bool = True
+    conversations: list = field(default_factory=list)
+    requests: list = field(default_factory=list)
+
+    def usage(self):
+        return Usage({}, {}, PEAK_BYTES)
+
+    async def open(self, settings):
+        if sum(not each.closed for each in self.conversations) >= self.max_sessions:
+            raise Exhausted("The server is full.")
+        self.conversations.append(UnitConversation(settings, self.delay_s))
+        return self.conversations[-1]
+
+    async def speak(self, request):
+        self.requests.append(request)
+        yield SpeechChunk(reading_of(request.text.text))
+
+    def close(self):
+        pass
+
+
+class UnitConversation:
+    def __init__(self, settings, delay_s):
+        self.settings = settings
+        self.heard = []
+        self.closed = False
+        self._delay_s = delay_s
+        self._samples = 0
+        self._response_id = None
+        self._outputs = asyncio.Queue()
+
+    def hear(self, heard):
+        if not self.heard and isinstance(self.settings.opening, ReadAloud):
+            self._emit(self._read(new_id("resp"), self.settings.opening.text, is_asked=False))
+        self.heard.append(heard)
+        self._samples += len(heard.samples)
+        if self.settings.duplex.script and self._samples % INPUT_RATE_HZ == 0:
+            self._emit(self._unit(self._samples // INPUT_RATE_HZ - 1))
+
+    def _emit(self, outputs):
+        outputs = list(outputs)
+        asyncio.get_running_loop().call_later(
+            self._delay_s, lambda: [self._outputs.put_nowait(each) for each in outputs]
+        )
+
+    def respond(self, request):
+        self._emit(self._read(request.response_id, request.items[-1].text, is_asked=True))
+
+    def _read(self, response_id, text, is_asked):
+        if not is_asked:
+            yield Started(response_id)
+        if "fail" in text:
+            yield Ended(response_id, Ending.FAILED, "The model failed on purpose.")
+            return
+        yield from (Text(response_id, f"{word} ") for word in text.split())
+        yield Audio(response_id, reading_of(text))
+        yield Ended(response_id, output_tokens=len(text.split()))
+
+    def _unit(self, index):
+        script = self.settings.duplex.script
+        cycle = script.listen_units + script.speak_units
+        place = (script.offset_units + index) % cycle
+        speaks = place >= script.listen_units
+        ends = speaks and place == cycle - 1
+        if speaks:
+            is_first = self._response_id is None
+            if is_first:
+                self._response_id = new_id("resp")
+                yield Started(self._response_id)
+            yield Audio(self._response_id, tone(0.84 if is_first else 1))
+        if ends:
+            yield Ended(self._response_id)
+            self._response_id = None
+        yield UnitEnded(index, not speaks, "", ends, self._delay_s)
+
+    async def next_output(self):
+        return await self._outputs.get()
+
+    async def close(self):
+        self.closed = True
+
+    def _ignore(self, *_):
+        pass
+
+    configure = commit = flush = clear = tell = cancel = _ignore
