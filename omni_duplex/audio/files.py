@@ -27,6 +27,10 @@ _SELF_CONTAINED = {
 }
 
 
+class AudioTooLong(Refused):
+    """Decoding stopped at the limit."""
+
+
 def decode_file(data: bytes, rate_hz: int, max_seconds: float, param: str) -> Samples:
     """Any common container as mono at `rate_hz`. `param` names the client's field in a refusal."""
     pieces: list[Samples] = []
@@ -37,7 +41,7 @@ def decode_file(data: bytes, rate_hz: int, max_seconds: float, param: str) -> Sa
             seconds += len(samples) / source_hz
             if seconds > max_seconds + 1e-6:
                 message = f"The audio in {param} is longer than the limit of {max_seconds:g} s."
-                raise Refused("audio_too_long", message, param)
+                raise AudioTooLong("audio_too_long", message, param)
             pieces.append(resampler.process(samples))
         pieces.append(resampler.process(silence(0), last=True))
     return np.concatenate(pieces)

@@ -34,7 +34,9 @@ def decode_pcm(data: bytes, encoding: Encoding) -> Samples:
 def encode_pcm(samples: Samples, encoding: Encoding) -> bytes:
     if encoding == "pcm_f32le":
         return samples.astype("<f4").tobytes()
-    levels = np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2")
+    levels: NDArray[np.int16] = (
+        np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2")
+    )
     if encoding == "pcm16":
         return levels.tobytes()
     return _g711_codes(encoding)[levels.view("<u2")].tobytes()
@@ -52,7 +54,7 @@ def _g711_levels(encoding: Encoding) -> NDArray[np.int16]:
     codec = av.CodecContext.create(_g711_codec(encoding), "r")
     codec.sample_rate, codec.layout = 8000, "mono"
     (frame,) = codec.decode(av.Packet(bytes(range(256))))
-    return frame.to_ndarray()[0].astype(np.int16)
+    return np.asarray(frame.to_ndarray()[0], np.int16)
 
 
 @cache

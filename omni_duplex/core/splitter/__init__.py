@@ -66,8 +66,9 @@ class TextSplitter:
 
     def _begin(self) -> None:
         self._whole: list[str] = []
-        self._text = "\n"  # some look-back, then the open unit; a text begins on a new line
-        self._start = self._cursor = 1
+        self._text: str = "\n"  # some look-back, then the open unit; a text begins on a new line
+        self._start: int = 1
+        self._cursor: int = 1  # every mark before it has been judged
         self._unclosed = ""  # quotes and brackets that earlier units of this line left open
 
     def _scan(self, is_final: bool) -> list[str]:

@@ -1,0 +1,129 @@
+"""What clients may say about speech. Fields that are not named here are ignored."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
+from starlette.concurrency import run_in_threadpool
+
+from omni_duplex.audio.encoders import FileFormat
+from omni_duplex.audio.files import reference_clip_from_url
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.model import Model, SpeechRequest
+from omni_duplex.core.settings import ReadAloud, Sampling, Voice
+from omni_duplex.core.splitter import Granularity, has_speech
+from omni_duplex.entrypoints.speech.names import resolve_voice
+
+MAX_INPUT_CHARACTERS = 4096
+
+
+def decode_json(data: str | bytes) -> object:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise Refused("invalid_json", "Invalid JSON message.") from None
+
+
+def _without_surrogates(text: object) -> object:
+    """JavaScript clients that slice a string may send half of an emoji."""
+    return text.encode(errors="ignore").decode() if isinstance(text, str) else text
+
+
+def _spoken(text: str) -> str:
+    if not has_speech(text):
+        raise ValueError("it has nothing to speak")
+    return text
+
+
+_Text = Annotated[StrictStr, BeforeValidator(_without_surrogates)]
+_Temperature = Annotated[float, Field(ge=0, le=2)]
+
+
+class SpeechOptions(BaseModel):
+    """The fields that HTTP and the socket share."""
+
+    model: str | None = None
+    voice: str | None = Field(None, validation_alias=AliasChoices("voice", "speaker"))
+    speed: float = Field(1.0, ge=0.25, le=4)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    ref_audio: str | None = None
+    max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
+    temperature: _Temperature | None = None
+    talker_temperature: _Temperature | None = None
+    top_k: int | None = Field(None, ge=0, lt=2**31)
+    top_p: float | None = Field(None, gt=0, le=1)
+    # To ignore these would give audio other than what was asked for.
+    sample_rate: Literal[24_000] = 24_000
+    speaker_embedding: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, fields: object) -> object:
+        """SDKs merge `extra_body` into the request; other clients nest it. Null means unset."""
+        if not isinstance(fields, dict):
+            return fields
+        if isinstance(extra := fields.get("extra_body"), dict):
+            fields = extra | fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @field_validator("voice", mode="before")
+    @classmethod
+    def _voice_id(cls, voice: object) -> object:
+        return voice.get("id", voice) if isinstance(voice, dict) else voice
+
+    @field_validator("speaker_embedding")
+    @classmethod
+    def _no_embedding(cls, _: object) -> None:
+        raise ValueError("no model here takes one; send the voice as ref_audio")
+
+    async def request(self, model: Model, text: str = "") -> SpeechRequest:
+        name = resolve_voice(model, self.voice)
+        clip = None
+        if self.ref_audio is not None:
+            clip = await run_in_threadpool(reference_clip_from_url, self.ref_audio, "ref_audio")
+        return SpeechRequest(
+            ReadAloud(text),
+            Voice(name, clip, self.speed),
+            Sampling(self.temperature, self.top_k, self.top_p, self.talker_temperature, self.seed),
+            self.max_new_tokens,
+        )
+
+
+class SpeechBody(SpeechOptions):
+    input: Annotated[
+        StrictStr,
+        Field(max_length=MAX_INPUT_CHARACTERS),
+        BeforeValidator(_without_surrogates),
+        AfterValidator(_spoken),
+    ]
+    response_format: FileFormat = "mp3"
+    stream_format: Literal["audio", "sse"] | None = None
+    stream: bool | None = None
+
+
+class StreamConfig(SpeechOptions):
+    response_format: Literal["wav", "pcm", "flac", "mp3", "opus"] = "wav"
+    split_granularity: Granularity = "none"
+    stream_audio: bool = False
+    word_timestamps: bool = False
+
+    @model_validator(mode="after")
+    def _streams_plain_pcm(self) -> Self:
+        if self.stream_audio and self.response_format != "pcm":
+            raise ValueError("stream_audio needs response_format 'pcm'")
+        if self.stream_audio and self.speed != 1:
+            raise ValueError("stream_audio needs speed 1")
+        return self
+
+
+class InputText(BaseModel):
+    text: _Text = ""

@@ -1,0 +1,60 @@
+"""POST /v1/audio/transcriptions."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import Form, Request, Response, UploadFile
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.concurrency import run_in_threadpool
+
+from omni_duplex.audio.files import AudioTooLong, decode_file
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.pcm import INPUT_RATE_HZ
+from omni_duplex.core.settings import Transcription
+from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.speech.tasks import client_left, first_of
+
+# A small upload can decode to a hundred megabytes, so only a few long ones are held at a time.
+_SHORT_S = 120
+_LONG_AT_ONCE = 2
+
+
+class Transcriptions:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._long_turns = asyncio.Semaphore(_LONG_AT_ONCE)
+
+    async def answer(
+        self,
+        request: Request,
+        file: UploadFile,
+        language: Annotated[str | None, Form(max_length=64)] = None,
+        prompt: Annotated[str | None, Form(max_length=16_384)] = None,
+        response_format: Annotated[Literal["json", "text", "verbose_json"], Form()] = "json",
+        stream: Annotated[bool, Form()] = False,
+    ) -> Response:
+        if stream:
+            raise Refused("invalid_value", "Transcripts are not streamed; omit stream.", "stream")
+        work = self._transcribe(await file.read(), Transcription(language, prompt))
+        if (outcome := await first_of(work, client_left(request.receive))) is None:
+            return Response()
+        text, duration_s = outcome
+        if response_format == "text":
+            return PlainTextResponse(text)
+        if response_format == "json":
+            return JSONResponse({"text": text})
+        return JSONResponse({"text": text, "duration": duration_s, "language": language or ""})
+
+    async def _transcribe(self, data: bytes, options: Transcription) -> tuple[str, float] | None:
+        async def within(max_s: float) -> tuple[str, float]:
+            samples = await run_in_threadpool(decode_file, data, INPUT_RATE_HZ, max_s, "file")
+            text = await self._service.model.transcribe(samples, options)
+            return text, len(samples) / INPUT_RATE_HZ
+
+        limit_s = self._service.limits.max_audio_s
+        try:
+            return await within(min(_SHORT_S, limit_s))
+        except AudioTooLong:
+            pass
+        async with self._long_turns:
+            return await within(limit_s)
