@@ -1,0 +1,56 @@
+# Each target builds the environment that it needs. docs/testing.md describes them.
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := 2.13.0
+LEVEL ?= core_model
+ARGS ?=
+
+BIN := $(VENV)/bin
+ASCEND_VENV := $(VENV)-ascend
+SELECT := -m '$(LEVEL) and cpu' --run-level=$(LEVEL)
+
+.PHONY: serve test lint test-cpu test-ascend
+
+serve: $(VENV)/.serve
+	$(BIN)/omni-duplex serve $(ARGS)
+
+test: lint test-cpu test-ascend
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-cpu: $(VENV)/.test
+	$(BIN)/python -m pytest $(SELECT) --junitxml=reports/cpu.xml $(ARGS)
+
+# The Ascend backend against the vendor's schemas, without a card.
+test-ascend: $(ASCEND_VENV)/.test
+	LD_LIBRARY_PATH=$(abspath $(ASCEND_VENV))/cann $(ASCEND_VENV)/bin/python -m pytest \
+		tests/platforms/npu $(SELECT) --junitxml=reports/ascend-schemas.xml $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "omni-duplex needs Python 3.11 or later: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install torch==$(TORCH) -e '.[cascade]'
+	touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install torch==$(TORCH) -e '.[cascade,bench,dev]'
+	touch $@ $(VENV)/.serve
+
+# torch-npu breaks `import torch` where CANN is missing, so it gets an environment of its own.
+# That one borrows the other's packages, and adds the CPU build of torch if theirs is not.
+$(ASCEND_VENV)/.test: $(VENV)/.test tests/platforms/npu/hollow_cann.py
+	$(BIN)/python -m venv --without-pip $(ASCEND_VENV)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(ASCEND_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(ASCEND_VENV)/bin/python -m pip install torch==$(TORCH)+cpu torch-npu==$(TORCH) \
+		|| { echo "Set PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds."; exit 1; }
+	$(ASCEND_VENV)/bin/python tests/platforms/npu/hollow_cann.py $(ASCEND_VENV)/cann
+	touch $@
