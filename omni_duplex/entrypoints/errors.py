@@ -54,7 +54,7 @@ def parse(schema: type[_Schema], data: object, where: str = "") -> _Schema:
         return schema.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        raise _invalid(first, [where, *first["loc"]]) from None
+        raise invalid_field(first, [where, *first["loc"]]) from None
 
 
 def handle_errors(app: FastAPI, metrics: Metrics) -> None:
@@ -73,7 +73,7 @@ def handle_errors(app: FastAPI, metrics: Metrics) -> None:
         first = error.errors()[0]
         if first["type"] == "json_invalid":
             return refuse(Refused("invalid_json", "The request body is not valid JSON."))
-        return refuse(_invalid(first, first["loc"][1:]))
+        return refuse(invalid_field(first, first["loc"][1:]))
 
     @app.exception_handler(HTTPException)
     async def unserved(_: Request, error: HTTPException) -> JSONResponse:
@@ -85,7 +85,8 @@ def handle_errors(app: FastAPI, metrics: Metrics) -> None:
         return error_response(Refused("server_error", "The server failed; its log says why."))
 
 
-def _invalid(error: Mapping[str, Any], path: Sequence[str | int]) -> Refused:
+def invalid_field(error: Mapping[str, Any], path: Sequence[str | int]) -> Refused:
+    """One of pydantic's errors, about the field at `path`."""
     param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path).lstrip(".") or None
     if error["type"] == "missing":
         return Refused("missing_required_parameter", f"{param or 'The body'} is required.", param)

@@ -1,4 +1,4 @@
-"""What `/metrics` exports. Each Service has its own registry, so that several can share a process."""
+"""What `/metrics` exports. Each Service has its own registry, so a process can hold several."""
 
 from collections.abc import Iterator
 
@@ -55,7 +55,10 @@ class Metrics:
         registry.register(_ModelUsage(model))
         ProcessCollector(registry=registry)
         self.sessions_active = Gauge(
-            "omni_duplex_sessions_active", "Realtime sessions holding a slot.", registry=registry
+            "omni_duplex_sessions_active", "Connected realtime sessions.", registry=registry
+        )
+        self.sessions_parked = Gauge(
+            "omni_duplex_sessions_parked", "Dropped sessions awaiting a resume.", registry=registry
         )
         self.speech_streams_active = Gauge(
             "omni_duplex_speech_streams_active", "Open speech streams.", registry=registry

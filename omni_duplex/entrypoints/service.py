@@ -29,6 +29,7 @@ class Service:
             "HTTP request": (limits.max_http_requests, metrics.http_requests_active),
         }
         self._admitted: Counter[Work] = Counter()
+        self._users = 0
         self._unused = asyncio.Event()
         self._unused.set()
 
@@ -47,13 +48,22 @@ class Service:
         if self._admitted[work] >= limit:
             raise Exhausted(f"All {limit} {work} slots are in use. Try again shortly.")
         self._admitted[work] += 1
-        self._unused.clear()
         try:
-            with gauge.track_inprogress():
+            with gauge.track_inprogress(), self.in_use():
                 yield
         finally:
             self._admitted[work] -= 1
-            if not self._admitted.total():
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make `drain` wait for this block."""
+        self._users += 1
+        self._unused.clear()
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
                 self._unused.set()
 
     async def drain(self) -> None:

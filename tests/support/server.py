@@ -10,7 +10,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from omni_duplex.entrypoints.guards import Access
-from omni_duplex.entrypoints.server import Server, listen
+from omni_duplex.entrypoints.server import Server, reserve_port
 from omni_duplex.entrypoints.service import Service
 
 
@@ -63,7 +63,7 @@ def serve(model, limits=None, api_key=None, allowed_origins=()):
         with runner:
             runner.run(server.serve([listener]))
 
-    with listen("127.0.0.1", 0) as listener:
+    with reserve_port("127.0.0.1", 0) as listener:
         served = Served(listener.getsockname()[1], service, server, runner.get_loop())
         thread = threading.Thread(target=run, name="test-server", daemon=True)
         thread.start()

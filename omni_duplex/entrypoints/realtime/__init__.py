@@ -2,8 +2,11 @@
 
 from fastapi import APIRouter
 
+from omni_duplex.entrypoints.realtime.lobby import Lobby
 from omni_duplex.entrypoints.service import Service
 
 
 def router(service: Service) -> APIRouter:
-    return APIRouter()
+    routes = APIRouter()
+    routes.add_api_websocket_route("/v1/realtime", Lobby(service).serve)
+    return routes

@@ -1,0 +1,57 @@
+"""`omni-duplex serve`"""
+
+import gc
+import ipaddress
+import logging
+import signal
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
+from contextlib import closing
+
+from omni_duplex.entrypoints.cli.flags import add_flags, add_limit_flags, deployment_of
+from omni_duplex.entrypoints.deployment import Deployment
+from omni_duplex.models import load_model
+
+logger = logging.getLogger(__name__)
+
+
+def add_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
+    summary = "serve a model over the realtime and speech endpoints"
+    parser = commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=SUPPRESS,
+        metavar="MODEL",
+        help="cascade (default), or a MiniCPM-o hub id or folder",
+    )
+    add_flags(parser, (name for name in Deployment.model_fields if name not in ("model", "limits")))
+    add_limit_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: Namespace) -> int:
+    # Imported here so that the other commands start quickly, and `doctor` with a broken install.
+    from omni_duplex.entrypoints.guards import Access
+    from omni_duplex.entrypoints.server import Server, reserve_port
+    from omni_duplex.entrypoints.service import Service
+
+    deployment = deployment_of(arguments)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("omni_duplex").setLevel(deployment.log_level.upper())
+    # Until the server runs, SIGTERM unwinds the load, which ends the model's child processes.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    with reserve_port(deployment.host, deployment.port) as listener:
+        address = ipaddress.ip_address(listener.getsockname()[0])
+        if not (address.is_loopback or deployment.api_key):
+            logger.warning("Anyone who can reach %s can use this server: set --api-key.", address)
+        logger.info("Loading %s", deployment.model)
+        with closing(load_model(deployment.model_options)) as model:
+            access = Access(deployment.api_key, deployment.allowed_origins)
+            server = Server(Service(model, deployment.limits), access)
+            # A full collection would otherwise walk every loaded object, stalling all sessions.
+            gc.collect()
+            gc.freeze()
+            server.run([listener])
+    return 0

@@ -1,0 +1,170 @@
+"""Everything an operator chooses, from flags, the environment and a deploy file, in that order."""
+
+import difflib
+import os
+import shlex
+from collections.abc import Hashable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from omni_duplex.core.errors import SetupError
+from omni_duplex.entrypoints.limits import Limits
+from omni_duplex.models.options import ModelOptions
+
+FILE_VERSION = "1"
+_ENVIRONMENT = {"api_key": "OMNI_DUPLEX_API_KEY", "llm_api_key": "OMNI_DUPLEX_LLM_API_KEY"}
+_LIMIT_NAMES = [field.name for field in fields(Limits)]
+
+
+def _words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _origins(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+class Deployment(BaseModel):
+    """Each field is a key of the deploy file and, with dashes, a flag of `serve`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_min_length=1)
+
+    model: str = Field(ModelOptions.model, description="cascade, or a MiniCPM-o hub id or folder")
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
+    api_key: str | None = Field(
+        None, repr=False, description=f"key for every /v1 route, or set {_ENVIRONMENT['api_key']}"
+    )
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = Field(
+        (), description="other sites whose pages may call the server, comma-separated, or *"
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="how much to log"
+    )
+
+    platform: str | None = Field(None, description="cpu, cuda, npu or a plugin; else detected")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        ModelOptions.dtype, description="number format of the weights"
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        ModelOptions.load_format, description="dummy makes random weights from a config alone"
+    )
+    max_sessions: int | None = Field(None, ge=1, description="realtime sessions at once")
+    max_context: int | None = Field(None, ge=1, description="language-model positions per session")
+    memory_fraction: float | None = Field(
+        None, gt=0, le=1, description="share of free device memory that caches may take"
+    )
+    graphs: bool | None = Field(None, description="capture device graphs")
+    max_pending_input_s: float = Field(
+        ModelOptions.max_pending_input_s, gt=0, description="audio sent ahead of the model"
+    )
+    max_image_pixels: int = Field(
+        ModelOptions.max_image_pixels, ge=1, description="pixels of one camera frame"
+    )
+
+    llm: str | None = Field(None, description="cascade: language model, by hub id or folder")
+    llm_url: str | None = Field(None, description="cascade: an OpenAI-compatible server instead")
+    llm_api_key: str | None = Field(
+        None, repr=False, description=f"key for --llm-url, or set {_ENVIRONMENT['llm_api_key']}"
+    )
+    llm_command: Annotated[tuple[str, ...] | None, BeforeValidator(_words)] = Field(
+        None, description="cascade: a command to start and supervise, which serves --llm-url"
+    )
+    stt: str | None = Field(None, description="Whisper model for input transcripts")
+    tts: str | None = Field(None, description="cascade: Piper voice")
+
+    limits: Limits = Limits()
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        for origin in origins:
+            if origin != "*" and "://" not in origin:
+                raise ValueError(f"{origin!r} needs its scheme, as in https://{origin}")
+        return tuple(origin.lower().rstrip("/") for origin in origins)
+
+    @field_validator("limits")
+    @classmethod
+    def _positive(cls, limits: Limits) -> Limits:
+        for name, value in vars(limits).items():
+            if value < 0 or (value == 0 and name not in ("resume_grace_s", "drain_timeout_s")):
+                raise ValueError(f"{name} must be above 0")
+        return limits
+
+    @property
+    def model_options(self) -> ModelOptions:
+        names = {field.name for field in fields(ModelOptions)}
+        return ModelOptions(**{name: value for name, value in self if name in names})
+
+
+def load_deployment(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Deployment:
+    """`flags` are those that were given, with limits among them under their own names."""
+    flags = flags or {}
+    values = _read(file) if file else {}
+    values |= {name: key for name, var in _ENVIRONMENT.items() if (key := os.environ.get(var))}
+    values |= {name: value for name, value in flags.items() if name in Deployment.model_fields}
+    limit_flags = {name: value for name, value in flags.items() if name in _LIMIT_NAMES}
+    if isinstance(limits := values.get("limits", {}), dict):
+        values["limits"] = limits | limit_flags
+    try:
+        return Deployment.model_validate(values)
+    except ValidationError as error:
+        faults = (_explain(fault, file, flags) for fault in error.errors(include_input=False))
+        raise SetupError("\n".join(faults)) from None
+
+
+def _explain(fault: Mapping[str, Any], file: Path | None, flags: Mapping[str, Any]) -> str:
+    keys = [str(key) for key in fault["loc"] if not isinstance(key, int)]
+    if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        known = [*Deployment.model_fields, *(f"limits.{name}" for name in _LIMIT_NAMES)]
+        near = difflib.get_close_matches(".".join(keys), known, n=1)
+        return f"{file}: unknown key {'.'.join(keys)!r}." + "".join(f" Is it {k}?" for k in near)
+    reason = fault["msg"].removeprefix("Value error, ")
+    if keys[-1] in flags:
+        return f"--{keys[-1].replace('_', '-')}: {reason}."
+    return f"{f'{file}: ' if file else ''}{'.'.join(keys)}: {reason}."
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for their field to read, so `0123` is no octal and `no` no boolean."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [resolver for resolver in resolvers if resolver[0].endswith(":null")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping: dict[Hashable, Any] = {}
+        for key_node, value_node in node.value:
+            key = str(self.construct_scalar(key_node)).replace("-", "_")
+            if key in mapping:
+                raise yaml.MarkedYAMLError(None, None, f"{key} is set twice", key_node.start_mark)
+            mapping[key] = self.construct_object(value_node, deep=True)
+            if key == "api_key" and mapping[key] is None:
+                # A template's unset variable must not open the server to everyone.
+                raise yaml.MarkedYAMLError(None, None, "api_key is empty", key_node.start_mark)
+        return {key: value for key, value in mapping.items() if value is not None}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            values = yaml.load(stream, _Loader)
+    except OSError as error:
+        raise SetupError(f"Cannot read {file}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        reason = f"{error.reason} at position {error.position}"
+        raise SetupError(f"{file} is not UTF-8 text: {reason}.") from None
+    except yaml.YAMLError as error:
+        raise SetupError(f"{file} is not valid YAML: {error}") from None
+    if not isinstance(values, dict) or "version" not in values:
+        raise SetupError(f"{file} must be a YAML mapping with the line 'version: {FILE_VERSION}'.")
+    if (version := values.pop("version")) != FILE_VERSION:
+        raise SetupError(
+            f"{file} has version {version}; this release reads version {FILE_VERSION}."
+        )
+    return values

@@ -1,0 +1,267 @@
+"""Carries out a client's events on core's Session."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.events import Event
+from omni_duplex.core.items import Item, Message
+from omni_duplex.core.model import Heard
+from omni_duplex.core.pcm import INPUT_RATE_HZ
+from omni_duplex.core.session import Session
+from omni_duplex.entrypoints.errors import parse
+from omni_duplex.entrypoints.realtime import requests
+from omni_duplex.entrypoints.realtime.audio import Microphone, ReferenceClips, WireFormat
+from omni_duplex.entrypoints.realtime.config import Config
+from omni_duplex.entrypoints.realtime.dialect import Dialect
+from omni_duplex.entrypoints.realtime.items import read_frames, read_item
+from omni_duplex.entrypoints.realtime.narrator import Narrator
+from omni_duplex.entrypoints.realtime.objects import (
+    Json,
+    item_object,
+    session_object,
+    unmet_requests,
+)
+from omni_duplex.entrypoints.realtime.outbox import Outbox
+
+logger = logging.getLogger(__name__)
+
+_MANUAL_CONTROL = (
+    "barge_in",
+    "input.cancel",
+    "input.text.append",
+    "turn.signal",
+    "overlap.decision",
+)
+
+
+class Commands:
+    def __init__(
+        self,
+        session_id: str,
+        session: Session,
+        config: Config,
+        outbox: Outbox,
+        clips: ReferenceClips,
+        close: Callable[[], None],
+    ) -> None:
+        self.config = config
+        self._session_id = session_id
+        self._session = session
+        self._outbox = outbox
+        self._clips = clips
+        self._close = close
+        self._narrator = Narrator(outbox, config.dialect, config.service.metrics)
+        self._microphone = Microphone(config.input_format.rate_hz)
+        self._speech_hint: bool | None = None  # of the last append, for the resampler's tail
+        self._logged_warnings: set[str] = set()
+        self._handlers: dict[str, Callable[[Json], Awaitable[None]]] = {
+            "session.update": self._update,
+            "input_audio_buffer.append": self._append,
+            "input_audio_buffer.commit": self._commit,
+            "input_audio_buffer.clear": self._clear,
+            "conversation.item.create": self._create_item,
+            "conversation.item.retrieve": self._retrieve_item,
+            "conversation.item.delete": self._delete_item,
+            "conversation.item.truncate": self._truncate_item,
+            "response.create": self._create_response,
+            "response.cancel": self._cancel_response,
+        }
+        if config.dialect is Dialect.DUPLEX:
+            self._handlers |= {
+                "playback.ack": self._acknowledge_playback,
+                "session.event_ack": self._acknowledge_event,
+                "session.heartbeat": self._heartbeat,
+                "session.close": self._close_session,
+            }
+
+    async def handle(self, event: Json) -> None:
+        kind = event.get("type")
+        if not isinstance(kind, str):
+            raise Refused("invalid_event", "An event needs a string as its type.", "type")
+        if kind in self._handlers:
+            await self._handlers[kind](event)
+        elif kind == "session.resume":
+            message = "session.resume is the first message of a socket with duplex=1&autostart=0."
+            raise Refused("unsupported_session_resume", message, "type")
+        elif kind in _MANUAL_CONTROL:
+            message = f"{kind} is not supported. Use response.cancel, items or force_listen."
+            raise Refused("unsupported_event", message, "type")
+        else:
+            known = ", ".join(self._handlers)
+            raise Refused(
+                "invalid_value", f"Unknown type {kind[:80]!r}. Use one of {known}.", "type"
+            )
+
+    def tell(self, told: Sequence[Event]) -> None:
+        self._narrator.tell(told, self.config)
+
+    def describe(self, kind: str, **fields: object) -> None:
+        """Send the whole session."""
+        session = session_object(self._session_id, self.config)
+        self._outbox.put({"type": kind, "session": session, **fields})
+        for code, message in unmet_requests(self.config).items():
+            if code not in self._logged_warnings:
+                self._logged_warnings.add(code)
+                logger.warning("%s: %s", self._session_id, message)
+
+    async def _update(self, event: Json) -> None:
+        config = await self.config.updated(
+            parse(requests.SessionUpdate, event).session, self._clips
+        )
+        self._session.configure(config.settings)
+        self.config = config
+        self.describe("session.updated")
+
+    async def _append(self, event: Json) -> None:
+        append = parse(requests.Append, event)
+        frames, max_slices = self._frames(append) if append.video_frames else ((), ())
+        chosen = self.config.input_format
+        if append.format or append.sample_rate_hz:
+            encoding = append.format.encoding if append.format else chosen.encoding
+            chosen = WireFormat.of(encoding, append.sample_rate_hz or chosen.rate_hz)
+        if chosen.rate_hz != self._microphone.rate_hz:
+            self._flush_microphone()
+            self._microphone = Microphone(chosen.rate_hz)
+        samples = await self._microphone.decode(append.audio, chosen.encoding, "audio")
+        self._speech_hint = append.is_speech
+        self._session.append_audio(
+            Heard(samples, append.is_speech, append.force_listen, frames, max_slices)
+        )
+
+    def _frames(self, append: requests.Append) -> tuple[tuple[bytes, ...], tuple[int, ...]]:
+        if not self.config.service.model.capabilities.sees_frames:
+            raise Refused("unsupported_parameter", "This model has no camera.", "video_frames")
+        frames = read_frames(append.video_frames or ())
+        counts = append.max_slice_nums or self.config.options.max_slice_nums[: len(frames)]
+        if len(counts) > len(frames):
+            message = "max_slice_nums must be one number, or a list with one for each frame."
+            raise Refused("invalid_value", message, "max_slice_nums")
+        return frames, tuple(counts * (len(frames) // len(counts)))
+
+    def _flush_microphone(self) -> None:
+        if len(tail := self._microphone.flush()):
+            # A full buffer has no room for these few milliseconds, and must still be committed.
+            with suppress(Refused):
+                self._session.append_audio(Heard(tail, self._speech_hint))
+
+    async def _commit(self, event: Json) -> None:
+        responds = parse(requests.Commit, event).response_create
+        if responds is None:
+            # Where detection stands in for the model's own decision, a commit must not cut a
+            # question off unanswered, nor have the silence after an answered one answered again.
+            stands_in = self.config.leaves_turns_to_model and self.config.turn_detection
+            responds = bool(stands_in) and not self._narrator.turn_was_detected
+        self._flush_microphone()
+        self.tell(self._session.commit_audio())
+        self._narrator.turn_was_detected = False
+        if responds and not self._session.active_response_id:
+            self.tell(self._session.create_response())
+
+    async def _clear(self, _: Json) -> None:
+        self._flush_microphone()  # so that times still count every appended sample
+        self._session.clear_audio()
+        self._outbox.put({"type": "input_audio_buffer.cleared"})
+
+    async def _create_item(self, event: Json) -> None:
+        create = parse(requests.ItemCreate, event)
+        item, clip = read_item(create.item, "item")
+        samples = None
+        if clip and isinstance(item, Message):
+            chosen, param = self.config.input_format, "item.content[0].audio"
+            samples = await Microphone(chosen.rate_hz).decode(clip, chosen.encoding, param, True)
+            limit_s = self.config.service.limits.max_input_buffer_s
+            if len(samples) > limit_s * INPUT_RATE_HZ:
+                raise Refused("audio_too_long", f"An item holds at most {limit_s:g} s.", param)
+            item = replace(item, audio_samples=len(samples))
+        self.tell(self._session.create_item(item, create.previous_item_id or None, samples))
+
+    async def _retrieve_item(self, event: Json) -> None:
+        item = self._session.retrieve_item(parse(requests.ItemRequest, event).item_id)
+        body = item_object(item, self.config.dialect)
+        self._outbox.put({"type": "conversation.item.retrieved", "item": body})
+
+    async def _delete_item(self, event: Json) -> None:
+        item_id = parse(requests.ItemRequest, event).item_id
+        self._session.delete_item(item_id)
+        self._outbox.put({"type": "conversation.item.deleted", "item_id": item_id})
+
+    async def _truncate_item(self, event: Json) -> None:
+        truncate = parse(requests.Truncate, event)
+        item_id = self._real_item_id(truncate.item_id)
+        self.tell(self._session.truncate_item(item_id, truncate.audio_end_ms))
+        self._outbox.put({"type": "conversation.item.truncated", **dict(truncate)})
+
+    def _real_item_id(self, item_id: str) -> str:
+        """vllm-omni's client guesses `item_` and the response's id."""
+        return self._narrator.item_by_response.get(item_id.removeprefix("item_")) or item_id
+
+    async def _create_response(self, event: Json) -> None:
+        response = parse(requests.ResponseCreate, event).response
+        context = parse(requests.ResponseContext, response, "response")
+        config = self.config.for_response(response)
+        items = None
+        if context.input is not None:
+            items = tuple(
+                self._input_item(data, f"response.input[{index}]")
+                for index, data in enumerate(context.input)
+            )
+        out_of_band = context.conversation == "none"
+        told = self._session.create_response(config.settings, context.metadata, items, out_of_band)
+        self._narrator.tell(told, config)
+
+    def _input_item(self, data: Mapping[str, Any], where: str) -> Item:
+        kind = parse(requests.ItemKind, data, where)
+        if kind.type == "item_reference":
+            return self._session.retrieve_item(kind.id or "")
+        item, clip = read_item(data, where)
+        if clip:
+            message = "response.input takes audio by item_reference to a conversation item."
+            raise Refused("unsupported_content_type", message, f"{where}.content")
+        return item
+
+    async def _cancel_response(self, event: Json) -> None:
+        self.tell(self._session.cancel_response(parse(requests.Cancel, event).response_id))
+
+    async def _acknowledge_playback(self, event: Json) -> None:
+        ack = parse(requests.PlaybackAck, event)
+        items = self._narrator.item_by_response
+        response_id = ack.response_id
+        if ack.item_id and not response_id:
+            item_id = self._real_item_id(ack.item_id)
+            guess = ack.item_id.removeprefix("item_")
+            response_id = next((id_ for id_, each in items.items() if each == item_id), guess)
+        if response_id and response_id not in items:
+            param = "response_id" if ack.response_id else "item_id"
+            raise Refused("playback_item_not_found", f"No recent response has this {param}.", param)
+        response_id = response_id or next(reversed(items), None)
+        played_item_id = items.get(response_id or "")
+        committed_ms = int(ack.played_ms if ack.committed_ms is None else ack.committed_ms)
+        if played_item_id:
+            self._cut_if_interrupted(played_item_id, committed_ms)
+        details = {
+            "type": "playback.acknowledged",
+            "response_id": response_id,
+            "item_id": played_item_id,
+            "played_ms": int(ack.played_ms),
+            "committed_ms": committed_ms,
+        }
+        self._outbox.put({"type": "playback.acknowledged", "event": details})
+
+    def _cut_if_interrupted(self, item_id: str, heard_ms: int) -> None:
+        """Acknowledgements of a response that plays on are progress reports, and cut nothing."""
+        with suppress(Refused):  # the item was deleted, has no audio, or was heard to its end
+            if self._session.retrieve_item(item_id).status == "incomplete":
+                self._session.truncate_item(item_id, heard_ms)
+
+    async def _acknowledge_event(self, event: Json) -> None:
+        self._outbox.acknowledge(parse(requests.EventAck, event).server_event_seq)
+
+    async def _heartbeat(self, _: Json) -> None:
+        self._outbox.put({"type": "session.heartbeat_ack", "session_id": self._session_id})
+
+    async def _close_session(self, _: Json) -> None:
+        self._close()

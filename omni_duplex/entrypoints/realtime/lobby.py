@@ -1,0 +1,149 @@
+"""From an accepted socket to a session: a new one, or one that is resumed."""
+
+import asyncio
+import hmac
+import logging
+from contextlib import ExitStack, suppress
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from omni_duplex.core.errors import Exhausted, Refused
+from omni_duplex.entrypoints.errors import parse
+from omni_duplex.entrypoints.realtime import requests
+from omni_duplex.entrypoints.realtime.audio import ReferenceClips
+from omni_duplex.entrypoints.realtime.config import Config
+from omni_duplex.entrypoints.realtime.dialect import Dialect
+from omni_duplex.entrypoints.realtime.live import DISCONNECTED, LiveSession, close, send_text
+from omni_duplex.entrypoints.realtime.narrator import error_event
+from omni_duplex.entrypoints.realtime.objects import Json, session_object
+from omni_duplex.entrypoints.realtime.outbox import unnumbered
+from omni_duplex.entrypoints.service import Service
+
+logger = logging.getLogger(__name__)
+
+_CLOSE_CODES = {"resource_exhausted": 1013, "server_error": 1011}
+_POLICY_VIOLATION = 1008
+
+
+class Lobby:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._clips = ReferenceClips()
+        self._sessions: dict[str, LiveSession] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, websocket: WebSocket) -> None:
+        await websocket.accept()
+        query = websocket.query_params
+        config = Config.default(self._service, Dialect.of(websocket), query.get("model"))
+        with suppress(WebSocketDisconnect):
+            if query.get("autostart", "").lower() in ("0", "false") or query.get("resume") == "1":
+                await self._serve_first_message(websocket, config)
+                return
+            try:
+                live = await self._open(config)
+            except Refused as refusal:
+                await self._turn_away(websocket, refusal)
+            else:
+                await live.attach(websocket)
+
+    async def _serve_first_message(self, websocket: WebSocket, default: Config) -> None:
+        """A bad message can be sent again until the time is up. No slot is held meanwhile."""
+        timeout_s = self._service.limits.configure_timeout_s
+        deadline_s = asyncio.get_running_loop().time() + timeout_s
+        while True:
+            event: Json = {}
+            try:
+                async with asyncio.timeout_at(deadline_s):
+                    await asyncio.sleep(0)  # a flood of bad messages must meet the deadline too
+                    event = await requests.receive_event(websocket)
+                if event.get("type") == "session.resume":
+                    return await self._resume(websocket, event, default.dialect)
+                live = await self._open_configured(event, default)
+            except TimeoutError:
+                late = Refused("config_timeout", f"No session.update came within {timeout_s:g} s.")
+                return await self._turn_away(websocket, late)
+            except Refused as refusal:
+                if refusal.code in _CLOSE_CODES:
+                    return await self._turn_away(websocket, refusal, event)
+                await self._refuse(websocket, refusal, event)
+            else:
+                live.commands.describe("session.updated")
+                return await live.attach(websocket)
+
+    async def _open_configured(self, event: Json, default: Config) -> LiveSession:
+        if event.get("type") != "session.update":
+            message = "With autostart=0 the first message is session.update or session.resume."
+            raise Refused("session_not_open", message, "type")
+        session = parse(requests.SessionUpdate, event).session
+        return await self._open(await default.updated(session, self._clips))
+
+    async def _open(self, config: Config) -> LiveSession:
+        while True:
+            try:
+                return await self._admit(config)
+            except Exhausted:
+                # A session that is ending, or whose client may never return, yields its slot.
+                held = [each for each in self._sessions.values() if not each.released.is_set()]
+                leaving = [each for each in held if each.farewell]
+                leaving += [each for each in held if each.parked_since_s is not None]
+                if not leaving:
+                    raise
+                leaving[0].end(DISCONNECTED)
+                await leaving[0].released.wait()
+
+    async def _admit(self, config: Config) -> LiveSession:
+        with ExitStack() as slot:
+            slot.enter_context(self._service.admit("session"))
+            try:
+                conversation = await self._service.model.open(config.settings)
+            except Refused:
+                raise
+            except Exception as error:
+                logger.exception("the model failed to open a session")
+                raise Refused("server_error", "The server failed; its log says why.") from error
+            live = LiveSession(conversation, config, self._clips, slot.pop_all())
+        self._sessions[live.id] = live
+        task = asyncio.create_task(live.run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._sessions.pop(live.id))
+        token = {"resume_token": live.resume_token} if live.resume_token else {}
+        live.commands.describe("session.created", **token)
+        return live
+
+    async def _resume(self, websocket: WebSocket, event: Json, dialect: Dialect) -> None:
+        if dialect is not Dialect.DUPLEX or not self._service.limits.resume_grace_s:
+            raise Refused("unsupported_session_resume", "Sessions here cannot be resumed.")
+        resume = parse(requests.SessionResume, event)
+        live = self._sessions.get(resume.session_id)
+        token = live.resume_token if live and not live.farewell else None
+        if not (
+            live and token and hmac.compare_digest(token.encode(), resume.resume_token.encode())
+        ):
+            message = "No session with this id and token is waiting; it may have expired."
+            raise Refused("invalid_resume_token", message, "resume_token")
+        if not live.outbox.can_replay_after(resume.last_received_server_event_seq):
+            resync = {"type": "session.resync_required", "session_id": live.id}
+            await send_text(websocket, unnumbered(resync | {"reason": "events_not_kept"}))
+            await close(websocket, 1000, "resync_required")
+            return
+        logger.info("%s: resumed", live.id)
+        live.outbox.replay_after(resume.last_received_server_event_seq)
+        resumed = {
+            "type": "session.resumed",
+            "session_id": live.id,
+            "resume_token": token,
+            "session": session_object(live.id, live.commands.config),
+        }
+        await live.attach(websocket, unnumbered(resumed))
+
+    async def _refuse(self, websocket: WebSocket, refusal: Refused, event: Json) -> None:
+        error = error_event(refusal, self._service.metrics, event.get("event_id"))
+        await send_text(websocket, unnumbered(error))
+
+    async def _turn_away(
+        self, websocket: WebSocket, refusal: Refused, event: Json | None = None
+    ) -> None:
+        await self._refuse(websocket, refusal, event or {})
+        await close(websocket, _CLOSE_CODES.get(refusal.code, _POLICY_VIOLATION), refusal.code)
