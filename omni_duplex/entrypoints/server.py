@@ -5,27 +5,41 @@ import ipaddress
 import logging
 import socket
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from fastapi.responses import JSONResponse
 
-from omni_duplex.core.errors import SetupError
+from omni_duplex.core.errors import Exhausted, SetupError
 from omni_duplex.entrypoints.app import create_app
+from omni_duplex.entrypoints.errors import error_fields
 from omni_duplex.entrypoints.guards import Access
 from omni_duplex.entrypoints.service import Service
 
 logger = logging.getLogger(__name__)
 
+_UVICORN_OPTIONS: dict[str, Any] = {
+    "ws": "websockets-sansio",
+    "lifespan": "off",
+    "log_config": None,
+    "log_level": "warning",
+    "access_log": False,
+    "timeout_graceful_shutdown": 1,
+}
 
-def reserve_port(host: str, port: int) -> socket.socket:
-    """Take the port. Connections are refused until a Server runs on it."""
+
+def listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # asyncio turns Nagle's delay off only on sockets that name their protocol.
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        # Left on, this would let a second server take the port while the models load.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        listener.listen()
     except OSError as error:
         raise SetupError(
             f"Cannot listen on {host} port {port}: {error.strerror}. "
@@ -34,20 +48,31 @@ def reserve_port(host: str, port: int) -> socket.socket:
     return listener
 
 
+@contextmanager
+def answering_not_ready(listener: socket.socket) -> Iterator[None]:
+    """Answer 503 from a thread during the block. A browser reloads until the playground is up."""
+    error = error_fields(Exhausted("The models are still loading. Try again shortly."))
+    headers = {"Retry-After": "2", "Refresh": "2", "Connection": "close"}
+    app = JSONResponse({"status": "loading", "error": error}, 503, headers)
+    server = uvicorn.Server(uvicorn.Config(app, **_UVICORN_OPTIONS))
+    thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
 class Server(uvicorn.Server):
     def __init__(self, service: Service, access: Access | None = None) -> None:
         super().__init__(
             uvicorn.Config(
                 create_app(service, access),
-                ws="websockets-sansio",
                 ws_max_size=service.limits.max_frame_bytes,
                 ws_per_message_deflate=False,  # deflating audio costs far more than it saves
                 ws_ping_timeout=service.limits.idle_timeout_s,  # a pong may queue behind audio
-                lifespan="off",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                timeout_graceful_shutdown=1,
+                **_UVICORN_OPTIONS,
             )
         )
         self._service = service
@@ -58,11 +83,10 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        for listener in sockets or ():
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if sys.platform == "linux":
-                # Closing waits for a socket's buffer to empty, which a client can put off for ever.
-                timeout_ms = int(3000 * max(self._service.limits.send_timeout_s, 10))
+        if sys.platform == "linux":
+            # Closing waits for a socket's buffer to empty, which a client can put off for ever.
+            timeout_ms = int(3000 * min(max(self._service.limits.send_timeout_s, 10), 86_400))
+            for listener in sockets or ():
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
         await super().startup(sockets)
         model = self._service.model

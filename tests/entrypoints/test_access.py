@@ -1,6 +1,5 @@
 """Who may call: the API key, browser origins, and the routes that need neither."""
 
-import httpx
 import openai
 import pytest
 from websockets.asyncio.client import connect
@@ -25,8 +24,7 @@ def served():
 
 @pytest.fixture(scope="module")
 def http(served):
-    with httpx.Client(base_url=served.url, trust_env=False) as client:
-        yield client
+    return served.http
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer sk"}, {"Authorization": KEY}])

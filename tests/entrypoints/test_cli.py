@@ -9,13 +9,14 @@ import wave
 from dataclasses import fields
 from pathlib import Path
 
+import httpx
 import pytest
 
 from omni_duplex.core.errors import SetupError
 from omni_duplex.entrypoints.cli import main
 from omni_duplex.entrypoints.deployment import Deployment, load_deployment
 from omni_duplex.entrypoints.limits import Limits
-from omni_duplex.entrypoints.server import reserve_port
+from omni_duplex.entrypoints.server import answering_not_ready, listen
 from omni_duplex.models.options import ModelOptions
 from tests.support.realtime import raw_client
 from tests.support.scripted import ScriptedModel
@@ -132,11 +133,17 @@ def test_serve_hands_its_flags_to_the_model_and_reports_a_failure_in_one_line(
     ]
 
 
-def test_a_port_taken_by_a_server_that_is_still_loading_is_reported_first(monkeypatch, capsys):
+def test_a_taken_port_is_reported_before_the_models_load(monkeypatch, capsys):
     monkeypatch.setattr("omni_duplex.entrypoints.cli.serve.load_model", pytest.fail)
-    with reserve_port("127.0.0.1", 0) as taken:
+    with listen("127.0.0.1", 0) as taken:
         assert main(["serve", "--port", str(taken.getsockname()[1])]) == 1
     assert "already in use" in capsys.readouterr().err
+
+
+def test_health_says_503_while_the_models_load():
+    with listen("127.0.0.1", 0) as listener, answering_not_ready(listener):
+        health = httpx.get(f"http://127.0.0.1:{listener.getsockname()[1]}/health", trust_env=False)
+    assert (health.status_code, health.json()["status"]) == (503, "loading")
 
 
 async def test_sigterm_closes_sessions_with_a_reason_and_exits_0():

@@ -6,7 +6,6 @@ import logging
 import random
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import httpx
 import pytest
 from websockets.exceptions import ConnectionClosed
 
@@ -152,20 +151,23 @@ async def test_http_work_is_bounded_in_number_size_and_time():
     model = ScriptedModel()
     limits = Limits(max_http_requests=1, max_upload_bytes=MIB, upload_timeout_s=2, send_timeout_s=1)
     body = {"input": "Hello there", "response_format": "pcm", "stream_format": "audio"}
-    with serve(model, limits) as served, httpx.Client(base_url=served.url, trust_env=False) as http:
+    with serve(model, limits) as served:
 
         def wait_for_requests(count):
             wait_until(lambda: served.metric("omni_duplex_http_requests_active") == count)
 
+        def post(**content):
+            return served.http.post("/v1/audio/speech", **content)
+
         async with speech_request(served, "{", declared_bytes=100) as trickling:
             wait_for_requests(1)
-            refused = http.post("/v1/audio/speech", json=body)
+            refused = post(json=body)
             assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
-            assert http.get("/health").status_code == 200
+            assert served.http.get("/health").status_code == 200
             assert b" 408 " in await trickling.readline()
         async with speech_request(served, "{", declared_bytes=MIB + 1) as oversized:
             assert b" 413 " in await oversized.readline()
-        undeclared = http.post("/v1/audio/speech", content=iter([b" " * MIB, b"{}"]))
+        undeclared = post(content=iter([b" " * MIB, b"{}"]))
         assert undeclared.json()["error"]["code"] == "request_too_large"
 
         model.is_endless = True
@@ -173,7 +175,7 @@ async def test_http_work_is_bounded_in_number_size_and_time():
             wait_until(lambda: served.metric("omni_duplex_refusals_total", code="slow_reader"))
             wait_for_requests(0)
         model.is_endless = False
-        assert len(http.post("/v1/audio/speech", json=body).content) == 9600
+        assert len(post(json=body).content) == 9600
 
 
 async def test_a_failure_ends_its_own_session_and_a_dead_engine_ends_all():
@@ -193,8 +195,7 @@ async def test_a_failure_ends_its_own_session_and_a_dead_engine_ends_all():
 
             model.healthy = False
             assert (await healthy.error())["code"] == "server_error"
-            async with httpx.AsyncClient(trust_env=False) as http:
-                assert (await http.get(f"{served.url}/health")).status_code == 503
+            assert served.http.get("/health").status_code == 503
 
 
 @pytest.mark.parametrize(("finishes", "status"), [(True, "completed"), (False, "failed")])
@@ -207,9 +208,9 @@ async def test_draining_lets_a_response_finish_within_the_deadline(finishes, sta
             await talking.next("response.created")
             served.server.should_exit = True
             wait_until(served.service.draining.is_set)
-            async with raw_client(served) as late, httpx.AsyncClient(trust_env=False) as http:
+            async with raw_client(served) as late:
                 assert (await late.error())["code"] == "resource_exhausted"
-                assert (await http.get(f"{served.url}/health")).json() == {"status": "draining"}
+                assert served.http.get("/health").json() == {"status": "draining"}
             assert (await quiet.error())["code"] == "server_shutdown"
             assert (await quiet.receive())["type"] == "session.closed"
             if finishes:

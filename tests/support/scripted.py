@@ -96,7 +96,7 @@ class ScriptedConversation:
         while len(self._unscanned) >= _FRAME_SAMPLES:
             frame, self._unscanned = np.split(self._unscanned, [_FRAME_SAMPLES])
             self._scanned += _FRAME_SAMPLES
-            self._scan(np.abs(frame).max() > 0.1)
+            self._scan(bool(np.abs(frame).max() > 0.1))
 
     def commit(self, item_id, samples):
         self.commits.append(samples)

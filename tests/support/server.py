@@ -5,12 +5,13 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from omni_duplex.entrypoints.guards import Access
-from omni_duplex.entrypoints.server import Server, reserve_port
+from omni_duplex.entrypoints.server import Server, listen
 from omni_duplex.entrypoints.service import Service
 
 
@@ -36,9 +37,14 @@ class Served:
     def ws_url(self):
         return f"ws://127.0.0.1:{self.port}"
 
+    @cached_property
+    def http(self):
+        no_keepalive = httpx.Limits(max_keepalive_connections=0)
+        return httpx.Client(base_url=self.url, trust_env=False, timeout=120, limits=no_keepalive)
+
     def metric(self, name, **labels):
         """One sample of /metrics, or 0 if it is not there yet."""
-        text = httpx.get(f"{self.url}/metrics", trust_env=False).text
+        text = self.http.get("/metrics").text
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
                 if sample.name == name and sample.labels == labels:
@@ -63,7 +69,7 @@ def serve(model, limits=None, api_key=None, allowed_origins=()):
         with runner:
             runner.run(server.serve([listener]))
 
-    with reserve_port("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", 0) as listener:
         served = Served(listener.getsockname()[1], service, server, runner.get_loop())
         thread = threading.Thread(target=run, name="test-server", daemon=True)
         thread.start()

@@ -33,7 +33,7 @@ def add_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
 def _run(arguments: Namespace) -> int:
     # Imported here so that the other commands start quickly, and `doctor` with a broken install.
     from omni_duplex.entrypoints.guards import Access
-    from omni_duplex.entrypoints.server import Server, reserve_port
+    from omni_duplex.entrypoints.server import Server, answering_not_ready, listen
     from omni_duplex.entrypoints.service import Service
 
     deployment = deployment_of(arguments)
@@ -42,12 +42,14 @@ def _run(arguments: Namespace) -> int:
     # Until the server runs, SIGTERM unwinds the load, which ends the model's child processes.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    with reserve_port(deployment.host, deployment.port) as listener:
+    with listen(deployment.host, deployment.port) as listener:
         address = ipaddress.ip_address(listener.getsockname()[0])
         if not (address.is_loopback or deployment.api_key):
             logger.warning("Anyone who can reach %s can use this server: set --api-key.", address)
         logger.info("Loading %s", deployment.model)
-        with closing(load_model(deployment.model_options)) as model:
+        with answering_not_ready(listener):
+            model = load_model(deployment.model_options)
+        with closing(model):
             access = Access(deployment.api_key, deployment.allowed_origins)
             server = Server(Service(model, deployment.limits), access)
             # A full collection would otherwise walk every loaded object, stalling all sessions.
