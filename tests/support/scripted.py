@@ -100,7 +100,8 @@ class ScriptedConversation:
 
     def commit(self, item_id, samples):
         self.commits.append(samples)
-        self._outputs.put_nowait(outputs.Transcript(item_id, TRANSCRIPT))
+        text = TRANSCRIPT if np.abs(samples).max(initial=0) > 0.1 else ""
+        self._outputs.put_nowait(outputs.Transcript(item_id, text))
 
     def flush(self):
         self._last_loud = None

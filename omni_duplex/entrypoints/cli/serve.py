@@ -41,6 +41,12 @@ def _run(arguments: Namespace) -> int:
     logging.getLogger("omni_duplex").setLevel(deployment.log_level.upper())
     # Until the server runs, SIGTERM unwinds the load, which ends the model's child processes.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if sys.platform == "linux":
+        import resource
+
+        # The usual 1,024 open files would run out before the limits on sockets do.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     with listen(deployment.host, deployment.port) as listener:
         address = ipaddress.ip_address(listener.getsockname()[0])

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.events import Event
+from omni_duplex.core.events import Event, InputCommitted
 from omni_duplex.core.items import Item, Message
 from omni_duplex.core.model import Heard
+from omni_duplex.core.outputs import Output, Transcript, TranscriptFailed
 from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.core.session import Session
 from omni_duplex.entrypoints.errors import parse
@@ -18,7 +19,7 @@ from omni_duplex.entrypoints.realtime.audio import Microphone, ReferenceClips, W
 from omni_duplex.entrypoints.realtime.config import Config
 from omni_duplex.entrypoints.realtime.dialect import Dialect
 from omni_duplex.entrypoints.realtime.items import read_frames, read_item
-from omni_duplex.entrypoints.realtime.narrator import Narrator
+from omni_duplex.entrypoints.realtime.narrator import Narrator, error_event
 from omni_duplex.entrypoints.realtime.objects import (
     Json,
     item_object,
@@ -57,6 +58,7 @@ class Commands:
         self._narrator = Narrator(outbox, config.dialect, config.service.metrics)
         self._microphone = Microphone(config.input_format.rate_hz)
         self._speech_hint: bool | None = None  # of the last append, for the resampler's tail
+        self._unjudged_items: set[str] = set()  # committed; answered if they turn out to be words
         self._logged_warnings: set[str] = set()
         self._handlers: dict[str, Callable[[Json], Awaitable[None]]] = {
             "session.update": self._update,
@@ -98,6 +100,17 @@ class Commands:
 
     def tell(self, told: Sequence[Event]) -> None:
         self._narrator.tell(told, self.config)
+
+    def observe(self, output: Output) -> None:
+        self.tell(self._session.observe(output))
+        if isinstance(output, Transcript | TranscriptFailed):
+            was_unjudged = output.item_id in self._unjudged_items
+            self._unjudged_items.discard(output.item_id)
+            if was_unjudged and isinstance(output, Transcript) and output.text.strip():
+                try:
+                    self._respond_unless_busy()
+                except Refused as refusal:
+                    self._outbox.put(error_event(refusal, self.config.service.metrics))
 
     def describe(self, kind: str, **fields: object) -> None:
         """Send the whole session."""
@@ -150,15 +163,17 @@ class Commands:
 
     async def _commit(self, event: Json) -> None:
         responds = parse(requests.Commit, event).response_create
-        if responds is None:
-            # Where detection stands in for the model's own decision, a commit must not cut a
-            # question off unanswered, nor have the silence after an answered one answered again.
-            stands_in = self.config.leaves_turns_to_model and self.config.turn_detection
-            responds = bool(stands_in) and not self._narrator.turn_was_detected
         self._flush_microphone()
-        self.tell(self._session.commit_audio())
-        self._narrator.turn_was_detected = False
-        if responds and not self._session.active_response_id:
+        told = self._session.commit_audio()
+        self.tell(told)
+        if responds:
+            self._respond_unless_busy()
+        elif responds is None and self.config.leaves_turns_to_model and self.config.turn_detection:
+            # Detection stands in for the model's own decision, and the commit has overtaken it.
+            self._unjudged_items.update(e.item_id for e in told if isinstance(e, InputCommitted))
+
+    def _respond_unless_busy(self) -> None:
+        if not self._session.active_response_id:
             self.tell(self._session.create_response())
 
     async def _clear(self, _: Json) -> None:
@@ -212,6 +227,8 @@ class Commands:
         out_of_band = context.conversation == "none"
         told = self._session.create_response(config.settings, context.metadata, items, out_of_band)
         self._narrator.tell(told, config)
+        if not out_of_band:
+            self._unjudged_items.clear()
 
     def _input_item(self, data: Mapping[str, Any], where: str) -> Item:
         kind = parse(requests.ItemKind, data, where)

@@ -9,6 +9,7 @@ from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.limits import MIB
 from omni_duplex.entrypoints.realtime import requests
 from omni_duplex.entrypoints.realtime.audio import decode_base64
+from omni_duplex.entrypoints.realtime.options import MAX_TEXT_CHARACTERS
 
 MAX_FRAME_BYTES = 4 * MIB
 _IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
@@ -53,6 +54,9 @@ def _read_message(
             reason = f"{param}.{field} is required."
             raise Refused("missing_required_parameter", reason, f"{param}.{field}")
         texts.append(text)
+    if sum(map(len, texts)) > MAX_TEXT_CHARACTERS:
+        reason = f"An item holds at most {MAX_TEXT_CHARACTERS} characters."
+        raise Refused("invalid_value", reason, f"{where}.content")
     is_audio = message.role != "system" and any("audio" in part.type for part in message.content)
     return Message(item_id, message.role, "\n".join(texts), is_audio), None
 

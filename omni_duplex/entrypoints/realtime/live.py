@@ -141,7 +141,7 @@ class LiveSession:
             while True:
                 await self.outbox.room(self._limits.max_output_buffer_bytes)
                 await self._connected.wait()
-                self.commands.tell(self._session.observe(await self._conversation.next_output()))
+                self.commands.observe(await self._conversation.next_output())
         except Refused as refusal:
             self.end(Farewell(refusal.code, 1011, refusal.message))
         except Exception:

@@ -24,12 +24,15 @@ from omni_duplex.entrypoints.realtime.objects import (
 from omni_duplex.entrypoints.realtime.outbox import Outbox
 
 _REMEMBERED_RESPONSES = 256
+_MAX_EVENT_ID_CHARACTERS = 512
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
 def error_event(refusal: Refused, metrics: Metrics, client_event_id: object = None) -> Json:
     metrics.refusals.labels(refusal.code).inc()
-    event_id = client_event_id if isinstance(client_event_id, str) else None
+    event_id = (
+        client_event_id[:_MAX_EVENT_ID_CHARACTERS] if isinstance(client_event_id, str) else None
+    )
     return {"type": "error", "error": {**error_fields(refusal), "event_id": event_id}}
 
 
@@ -45,7 +48,6 @@ class _Speaking:
 class Narrator:
     def __init__(self, outbox: Outbox, dialect: Dialect, metrics: Metrics) -> None:
         self.item_by_response: dict[str, str | None] = {}  # the latest, oldest first
-        self.turn_was_detected = False  # and no speech has begun since
         self._send = outbox.put
         self._dialect = dialect
         self._metrics = metrics
@@ -78,10 +80,8 @@ class Narrator:
                     self._item_added(event.item, event.previous_item_id)
                     self._item_done(event.item, event.previous_item_id)
                 case events.SpeechStarted():
-                    self.turn_was_detected = False
                     self._send({"type": "input_audio_buffer.speech_started", **vars(event)})
                 case events.SpeechStopped():
-                    self.turn_was_detected = True
                     self._send({"type": "input_audio_buffer.speech_stopped", **vars(event)})
                 case events.InputCommitted():
                     self._send({"type": "input_audio_buffer.committed", **vars(event)})

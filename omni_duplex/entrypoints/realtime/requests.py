@@ -17,6 +17,8 @@ from omni_duplex.entrypoints.realtime.options import (
     Text,
 )
 
+_MAX_VALUES = 100_000
+
 _Id: TypeAlias = Annotated[Name, Field(min_length=1)]
 _Count: TypeAlias = Annotated[int, Field(ge=0)]
 _Audio: TypeAlias = Annotated[str, Field(max_length=15 * MIB * 4 // 3)]
@@ -32,8 +34,12 @@ async def receive_event(websocket: WebSocket) -> dict[str, Any]:
         raise WebSocketDisconnect(message.get("code", 1006))
     if message.get("text") is None:
         raise Refused("invalid_event", "Events are JSON in text frames; this frame is binary.")
+    text = message["text"]
+    # Megabytes of tiny values would stall every session while they are parsed.
+    if len(text) > _MAX_VALUES and sum(map(text.count, ",[{")) > _MAX_VALUES:
+        raise Refused("invalid_event", f"An event holds at most {_MAX_VALUES} JSON values.")
     try:
-        event = from_json(message["text"], allow_inf_nan=False, cache_strings="keys")
+        event = from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise Refused("invalid_json", f"The frame is not valid JSON: {error}.") from None
     if not isinstance(event, dict):

@@ -351,13 +351,15 @@ BAD_EVENTS = [
     (create(type="message", role="king", content=[]), "item.role"),
     (create(role="user", content=[{"type": "input_text"}]), "item.content[0].text"),
     (create(role="user", content=[{"type": "input_image"}]), "item.content[0].type"),
+    (create(role="user", content=[{"type": "text", "text": "a" * 200_000}] * 2), "item.content"),
     (create(type="function_call_output", output="x"), "item.call_id"),
     (create(role="user", content=[]) | {"previous_item_id": "gone"}, "previous_item_id"),
     ({"type": "conversation.item.truncate", "item_id": "a", "audio_end_ms": -1}, "audio_end_ms"),
     ({"type": "response.create", "response": {"metadata": {"a": 1}}}, "response.metadata.a"),
     ({"type": "response.create", "response": {"input": [{}]}}, "response.input[0].role"),
 ]
-BAD_FRAMES = [b"\x00\x01", "{", "[]", '{"type": NaN}', '{"type": "\\ud800"}', "[" * 100_000]
+BAD_FRAMES = [b"\x00\x01", "{", "[]", '{"type": NaN}', '{"type": "\\ud800"}', "[" * 10_000]
+BAD_FRAMES.append(json.dumps(update(tracing=[0] * 100_001)))
 
 
 async def test_bad_input_names_its_field_and_the_session_lives(scripted):
