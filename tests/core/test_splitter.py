@@ -38,6 +38,17 @@ Solve for x. ¦Divide by two.
 George W. Bush met J.K. Rowling and T. A. Edison. ¦Really.
 A. A. Milne wrote it. ¦É. Zola did not.
 А. С. Пушкин жил на ул. Мойки, т.е. в центре. ¦Это так.
+So am I. ¦Bob is not. ¦It is 20°C. ¦Snow melts at AT&T. ¦Odd.
+We are in San Jose, CA. ¦It runs on 5 V. ¦That is Roe v. Wade.
+Ask the prof. ¦He lives on Elm Dr. ¦It is near Dr. Who.
+Hmm. ¦Interesting. ¦Go to bldg. 4, about 2 km. from here.
+Step 1. Open it.⏎¦Step 2. Close it.
+Dr. med. Weber wohnt u. U. in der Goethestr. 5. ¦Er zahlt 3,50 €. ¦Gut.
+Llega a las 5 p. m. a EE. UU. con Ud. y D. José. ¦Bien.
+Prenez un fruit, p. ex. une pomme, cf. p. 12. ¦MM. Roy et J.-P. Sartre sont là.
+Run this:⏎¦```python⏎¦print("a.b")⏎¦```⏎Done.
+Version 2.0.0-rc.1 is out. ¦It costs £5.99. ¦Mail a.b@c.org! ¦Thanks.
+That was fun! ¦😀 Again? ¦Good job 🎉! ¦Yes.
 I am 25. ¦Nice to meet you.
 It rose 3.5%. ¦Then it fell to .5 again. ¦50 people left.
 It ended in 1999. ¦2000 was calm.

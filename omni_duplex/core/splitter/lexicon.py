@@ -1,14 +1,14 @@
 """Words that decide whether a full stop ends a sentence. No Unicode property knows these.
 
-An entry in lower case also matches its capitalised and upper-case forms. A capitalised entry
-does not match lower case, where it is an ordinary word ("Sat", "Gen").
+An entry in lower case also matches when capitalised. Any other matches only as written, since
+"sat" and "CA" are not the abbreviations that "Sat" and "ca" are.
 """
 
 
 class Words:
     def __init__(self, entries: str) -> None:
         listed = entries.split()
-        self._forms = {form for word in listed for form in (word, word.upper(), _capital(word))}
+        self._forms = {form for word in listed for form in (word, word[0].upper() + word[1:])}
         self._prefixes = {form[:end] for form in self._forms for end in range(len(form) + 1)}
 
     def __contains__(self, word: str) -> bool:
@@ -18,33 +18,30 @@ class Words:
         return prefix in self._prefixes
 
 
-def _capital(word: str) -> str:
-    return word[0].upper() + word[1:]
-
-
 # Something always follows these.
 NEVER_LAST = Words("""
-    mr mrs Ms Mx dr Drs prof Messrs Rev Hon Pres Gov Sen Rep Gen Col Maj Capt Cpt Lt Sgt Cpl Pvt
-    Adm Cmdr Supt Insp Det Atty Amb Asst Assoc Mt Fr Msgr
-    e.g i.e eg vs v cf viz a.k.a approx incl excl esp
-    Hr Hrn Frl Dipl z z.B d.h u.a u.U z.T i.d.R bzw bspw vgl ggf evtl inkl zzgl sog ca
-    Mme Mmes Mlle Mgr p.ex
-    sra srta Sres Dra Dña Lic Ing Avda p.ej aprox Sig Sig.ra Dott Dott.ssa Avv Profa Exmo Exma
-    dhr mevr bijv ул им проф акад тов т.е т.к т.н напр см
+    mr mrs Ms Mx dr MR MRS DR Drs Prof Messrs Rev Hon Pres Gov Sen Rep Gen Col
+    Maj Capt Cpt Lt Sgt Cpl Pvt Adm Cmdr Supt Insp Det Atty Amb Asst Assoc Mt Fr Msgr
+    e.g i.e eg vs cf viz a.k.a approx incl excl esp
+    Hr Hrn Frl Dipl z.B d.h u.a u.U z.T i.d.R bzw bspw vgl ggf evtl inkl zzgl sog ca
+    MM Mme Mmes Mlle Mgr p.ex
+    EE sra srta Sres Dra Dña Lic Ing Avda p.ej aprox Sig Sig.ra Dott Dott.ssa Avv Profa Exmo Exma
+    dhr mevr bijv ул проф акад тов т.е т.к т.н напр
     डॉ प्रो श्री د أ
 """)
 
 # These may end a sentence, but a name follows as often: only a STARTERS word shows the end.
 BEFORE_NAMES = Words("""
     St Ste Sta Sto Ft Jr Sr Esq Inc Ltd Co Corp Bros Dept Univ Inst Assn Govt Intl Natl
-    Ave Av Blvd Rd Hwy Ln Sq Str Calif Fla Ud Uds Vd Mio Mrd Tel Nr Abb Abs Kap Bd г
+    Ave Av Blvd Rd Hwy Ln Sq Str Calif Fla Ud Uds Vd Mio Mrd Tel Nr Abb Abs Kap Bd UU
+    prof dott sig med v z u i o s г им см
 """)
 
 # After these a number or lower case goes on, and a capital begins a sentence.
 BEFORE_NUMBERS = Words("""
-    etc usw ecc enz al ibid a.m p.m no nos fig figs eq eqs vol vols pp ch chap sec sect para ref
-    Art Ex Ed ed eds est ext apt rm dept tel ver misc avg min mins max hr hrs yr yrs mo wk
-    oz lb lbs ft yd sq pt qt gal tsp tbsp pkg Rs Op pág núm т.д т.п др руб тыс млн стр рис гг
+    etc usw ecc enz al ibid a.m p.m A.M P.M no nos fig figs eq eqs vol vols chap sec sect para ref
+    Art Ex ed eds est ext apt dept tel ver misc avg min mins max yr yrs mo
+    oz yd gal Op pág núm т.д т.п др руб тыс млн стр рис гг
     Jan feb Mar apr Jun jul aug sep sept oct nov dec Okt Dez janv févr déc
     Mon tue tues Wed thu thur thurs fri Sat Sun
 """)
@@ -55,7 +52,7 @@ AFTER_CLOCK = Words("""
     UTC GMT CET CEST BST IST JST ET EST EDT CT CST CDT MT MST MDT PT PST PDT
 """)
 
-# A letter after one of these is a label, not somebody's initial.
+# A capital after one of these is a label, not somebody's initial.
 LABELS = Words("""
     plan option vitamin type grade class group point part section appendix exhibit gate row
     size answer letter series model drive building block team side hepatitis

@@ -11,11 +11,16 @@ LOOK_AHEAD = 64
 
 _LAST_WORD = regex.compile(r"(?r)(?:[\p{L}\p{M}\p{N}.]|(?<=\p{L})['’])*\Z")
 _NEXT_WORD = regex.compile(r"[^\p{L}\p{N}\n\r]*([\p{L}\p{M}\p{N}]*)")
-_LIST_LABEL = r"[\s#>*_+(-]*(?:\d{1,3}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,5}|[ivx]{2,5})[*_]*\Z"
+_LIST_LABEL = (
+    r"[\s#>*_+(-]*(?:(?:Step )?\d{1,3}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,5}|[ivx]{2,5})[*_]*\Z"
+)
 _LIST_LINE = regex.compile(rf"(?r)[\n\r]{_LIST_LABEL}")
 _LOW_NUMBER = regex.compile(r"[*_]*(?:1?\d|[a-h])")
 _LIST_AFTER_COLON = regex.compile(r"(?r)[:：]\s+[*_]*1\Z")
 _DOTTED = regex.compile(r"(?:\p{L}{1,2}\.)+\p{L}{1,2}")
+# Unlisted abbreviations give themselves away: "tbsp" has no vowel, "Goethestr" is a street.
+_CONSONANT = "[b-df-hj-np-tv-xz]"
+_CLIPPED = regex.compile(rf"(?![Hh]?[Mm]+\Z)(?i:{_CONSONANT}){_CONSONANT}+|.+str")
 _URL = regex.compile(r"(?r)(?://|www\.)\S*\Z")
 
 
@@ -110,6 +115,8 @@ class Mark:
         word = _last_word(self.before)
         head = self.before[: len(self.before) - len(word)]
         previous = _last_word(head[:-1]) if head[-1:].isspace() else ""
+        if word == "Dr" and previous.istitle() and not self.unit.startswith(previous):
+            return self._starts_sentence(end)  # it may be a street, as in "on Elm Dr."
         if word in lexicon.NEVER_LAST or previous + word in lexicon.NEVER_LAST:  # as "z. B."
             return False
         if word[-1:].isdigit():
@@ -117,10 +124,15 @@ class Mark:
         if word.lower() in lexicon.CLOCK and self._next_is(lexicon.AFTER_CLOCK, end):
             return False
         is_letter = len(word) == 1 and word.lower() != word.upper()
-        is_label = is_letter and (word.islower() or previous in lexicon.LABELS)
-        if word in lexicon.BEFORE_NAMES:
+        is_no_initial = is_letter and (
+            previous in lexicon.LABELS
+            or head.endswith(("°", "&", "/"))
+            or (word == "I" and previous.islower())
+        )
+        if word in lexicon.BEFORE_NAMES and not is_no_initial:
             return self._starts_sentence(end)
-        if word in lexicon.BEFORE_NUMBERS or is_label:
+        is_symbol = is_no_initial or (is_letter and word.islower())
+        if is_symbol or word in lexicon.BEFORE_NUMBERS or _CLIPPED.fullmatch(word):
             first = self._next_initial(end)
             return not (first.islower() or first.isdigit())
         if is_letter or _DOTTED.fullmatch(word):

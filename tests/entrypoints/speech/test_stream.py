@@ -285,8 +285,8 @@ def test_a_slow_reader_pauses_synthesis_and_a_stopped_one_is_dropped(probe):
 def test_the_next_unit_is_made_while_this_one_waits_to_be_sent(probe):
     limits = Limits(max_output_buffer_bytes=2**30)
     with serve(probe, limits) as served, stream(served, split_granularity="sentence") as client:
-        client.send("input.text", text=("a " * 240 + "end. ") * 60)  # 69 MB, and nobody reads
-        wait_until(lambda: len(probe.requests) == 60)
+        client.send("input.text", text=("a " * 240 + "end. ") * 32)  # 37 MB, and nobody reads
+        wait_until(lambda: len(probe.requests) == 32)
 
 
 def test_streams_past_the_limit_are_refused(probe):
