@@ -24,7 +24,8 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports
 
 test-cpu: $(VENV)/.test
-	$(BIN)/python -m pytest $(SELECT) --junitxml=reports/cpu.xml $(ARGS)
+	$(BIN)/python -m pytest $(SELECT) --ignore=tests/platforms/npu \
+		--junitxml=reports/cpu.xml $(ARGS)
 
 # The Ascend backend against the vendor's schemas, without a card.
 test-ascend: $(ASCEND_VENV)/.test

@@ -1,0 +1,50 @@
+"""What is wrong with an Ascend installation, found without importing torch, which may be broken."""
+
+import ctypes
+from importlib import metadata
+from pathlib import Path
+
+_RUNTIME_LIBRARY = "libascendcl.so"
+
+
+def find_fault() -> str | None:
+    """Why torch-npu cannot load, and the remedy."""
+    if (plugin := _version("torch-npu")) is None:
+        return "torch-npu is not installed; with an Ascend card: pip install 'omni-duplex[npu]'"
+    wanted = ".".join(plugin.split("+")[0].split(".")[:3])
+    torch = metadata.distribution("torch")
+    if torch.version.split(".")[:2] != wanted.split(".")[:2]:
+        return (
+            f"torch-npu {plugin} needs torch {wanted}, not {torch.version}; "
+            f"install the CPU build of torch=={wanted}"
+        )
+    if Path(str(torch.locate_file("torch/lib/libtorch_cuda.so"))).exists():
+        return (
+            "torch-npu refuses to load beside a CUDA build of torch; "
+            f"install the CPU build of torch=={wanted}"
+        )
+    try:
+        ctypes.CDLL(_RUNTIME_LIBRARY)
+    except OSError as error:
+        return (
+            f"CANN does not load ({error}); install CANN 9.1 or later with the card's driver, "
+            "then source /usr/local/Ascend/ascend-toolkit/set_env.sh"
+        )
+    return None
+
+
+def explain_broken_torch() -> str | None:
+    """Why `import torch` has failed, if torch-npu is to blame."""
+    if _version("torch-npu") is None or (fault := find_fault()) is None:
+        return None
+    return (
+        f"torch-npu breaks `import torch`: {fault}. To use another platform, "
+        "set TORCH_DEVICE_BACKEND_AUTOLOAD=0 or pip uninstall torch-npu"
+    )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
