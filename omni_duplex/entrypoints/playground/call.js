@@ -83,6 +83,7 @@ export class Call {
     this.#socket?.close();
     this.#player.close();
     this.#timeline.stop();
+    this.#spoken.forEach((entry) => entry.append("(cut off)"));
     if (reason) notify(reason);
     this.#onChange();
   }
