@@ -1,0 +1,135 @@
+"""A chat model on the engine. Each session keeps its keys and values from turn to turn."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing
+from typing import TypeVar
+
+from omni_duplex.core.settings import Sampling, Settings
+from omni_duplex.engine.hub import fetch
+from omni_duplex.engine.language_model import Draw, LanguageModel, TextContext
+from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.models.cascade.chat import Deadline, Finish, Piece, Question
+from omni_duplex.models.cascade.markup import ReplyReader, forced_call_start
+from omni_duplex.models.cascade.prompt import Window
+from omni_duplex.models.cascade.template import ChatTemplate
+from omni_duplex.models.options import ModelOptions
+
+DEFAULT_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CPU_SESSIONS, ACCELERATOR_SESSIONS = 4, 32  # by default; speech is made on the CPU either way
+SESSIONS_PER_SPARE_CONTEXT = 8
+PREPARE_PATIENCE_S = 10.0
+# Small models wander when hot and loop when cold.
+DEFAULT_DRAW = Draw(temperature=0.3, top_k=40, top_p=0.9, repetition_penalty=1.1)
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt"]
+
+_T = TypeVar("_T")
+
+
+def _or(chosen: _T | None, default: _T) -> _T:
+    return default if chosen is None else chosen
+
+
+def _draw(sampling: Sampling, has_tools: bool) -> Draw:
+    return Draw(
+        _or(sampling.temperature, DEFAULT_DRAW.temperature),
+        _or(sampling.top_k, DEFAULT_DRAW.top_k),
+        _or(sampling.top_p, DEFAULT_DRAW.top_p),
+        1 if has_tools else DEFAULT_DRAW.repetition_penalty,  # JSON has to repeat itself
+        sampling.seed,
+    )
+
+
+class LocalChatModel:
+    def __init__(self, scheduler: Scheduler, options: ModelOptions) -> None:
+        self.name = options.llm or DEFAULT_LLM
+        dummy = options.load_format == "dummy"
+        folder = fetch(self.name, [*_TEXT_FILES, *([] if dummy else ["model*.safetensors"])])
+        on_cpu = scheduler.platform.device.type == "cpu"
+        sessions = options.max_sessions or (CPU_SESSIONS if on_cpu else ACCELERATOR_SESSIONS)
+        self.engine = LanguageModel(
+            folder,
+            scheduler,
+            dummy=dummy,
+            max_sessions=sessions + -(-sessions // SESSIONS_PER_SPARE_CONTEXT),
+            max_context=options.max_context,
+            memory_fraction=options.memory_fraction,
+        )
+        self.max_sessions = min(sessions, self.engine.max_sessions)
+        # For out-of-band responses, which must not take the place of a session yet to come.
+        self.spare_contexts = asyncio.Semaphore(self.engine.max_sessions - self.max_sessions)
+        if dummy and not (folder / "tokenizer_config.json").exists():
+            folder = fetch(DEFAULT_LLM, _TEXT_FILES)
+        self.template = ChatTemplate(folder, self.engine.max_context)
+        self.calls_tools = self.template.calls_tools
+
+    @property
+    def cache_used_ratio(self) -> dict[str, float]:
+        return {"llm": self.engine.pool.used_ratio}
+
+    def open(self) -> "LocalChat":
+        return LocalChat(self)
+
+
+class LocalChat:
+    def __init__(self, model: LocalChatModel) -> None:
+        self._model = model
+        self._template = model.template
+        self._window = Window(model.template.count, model.engine.max_context, model.calls_tools)
+        self._context = model.engine.open()
+        self._context_lock = asyncio.Lock()
+
+    def check(self, settings: Settings) -> None:
+        self._window.check(settings)
+
+    async def prepare(self, question: Question) -> None:
+        prompt = await asyncio.to_thread(self._window.fit, question, early=True)
+        ids = await asyncio.to_thread(self._template.encode_ahead, prompt)
+        ids = ids[: self._model.engine.max_context]
+        # In small steps: a turn that arrives meanwhile waits for one at most, and keeps the rest.
+        step = max(self._model.engine.scheduler.platform.max_batch_tokens // 4, 1)
+        for end in range(step, len(ids) + step, step):
+            async with self._context_lock:
+                await self._context.prefill(ids[:end], time.monotonic() + PREPARE_PATIENCE_S)
+
+    async def answer(self, question: Question, deadline: Deadline) -> AsyncGenerator[Piece, None]:
+        settings = question.settings
+        prompt = await asyncio.to_thread(self._window.fit, question)
+        reply_start = forced_call_start(settings) if prompt.tools else ""
+        ids = await asyncio.to_thread(self._template.encode, prompt, reply_start)
+        reader = ReplyReader([tool.name for tool in settings.tools] if prompt.tools else [])
+        detokenizer = self._template.decoder()
+        draw = _draw(settings.sampling, bool(prompt.tools))
+        count, finished = 0, False
+        async with (
+            self._context_for(question) as context,
+            aclosing(context.generate(ids, draw, deadline)) as tokens,
+        ):
+            async for token in tokens:
+                if finished := token in self._template.stop_ids:
+                    break
+                count += 1
+                text, reply_start = reply_start + detokenizer.feed(token), ""
+                for piece in reader.feed(text):
+                    yield piece
+                if count == settings.max_output_tokens:
+                    break
+        if finished:
+            for piece in reader.finish():
+                yield piece
+        yield Finish(not finished, len(ids), count)
+
+    async def close(self) -> None:
+        self._context.close()
+
+    @asynccontextmanager
+    async def _context_for(self, question: Question) -> AsyncIterator[TextContext]:
+        """An out-of-band response runs beside the conversation if it can, or else in turn."""
+        if question.out_of_band and not self._model.spare_contexts.locked():
+            async with self._model.spare_contexts:
+                with closing(self._model.engine.open()) as context:
+                    yield context
+        else:
+            async with self._context_lock:
+                yield self._context

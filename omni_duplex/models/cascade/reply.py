@@ -1,0 +1,126 @@
+"""One response of the cascade: text as the chat model writes it, and its speech."""
+
+import re
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.model import SpeechRequest, WordTiming
+from omni_duplex.core.outputs import Audio, CallArguments, Ended, Ending, Text
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+from omni_duplex.core.settings import ReadAloud, Settings
+from omni_duplex.core.splitter import has_speech
+from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece
+from omni_duplex.models.cascade.phrasing import Haste, Phrases
+from omni_duplex.models.cascade.piper import PiperSpeaker, speakable
+from omni_duplex.models.outbox import Outbox
+
+# With this little audio left to play, the next phrase is a clause, or whatever words there are.
+CLAUSE_LEAD_S = 1.5
+WORDS_LEAD_S = 0.6
+# The first clause is not waited for longer than this, once it has some words.
+FIRST_CLAUSE_PATIENCE_S = 0.3
+FIRST_PHRASE_WORDS = 4
+TEXT_TOKEN_PATIENCE_S = 0.5  # text-only output has no listener who could run dry
+
+
+class Reply:
+    """Writing and speaking take turns, so that on a small CPU each has all of it.
+
+    The client is taken to play audio as it arrives. That gives the moment at which it runs dry,
+    which sets both the chat model's deadline and the size of the next phrase.
+    """
+
+    def __init__(self, response_id: str, settings: Settings, speaker: PiperSpeaker, outbox: Outbox):
+        self.text = ""
+        self._id = response_id
+        self._settings = settings
+        self._speaker = speaker
+        self._outbox = outbox
+        self._phrases = Phrases()
+        self._created_s = time.monotonic()
+        self._first_text_s: float | None = None
+        self._dry_s: float | None = None  # None until there is audio
+        self._refusal: Refused | None = None
+
+    def deadline_s(self) -> float:
+        if not self._settings.speaks:
+            return time.monotonic() + TEXT_TOKEN_PATIENCE_S
+        return self._created_s if self._dry_s is None else self._dry_s - WORDS_LEAD_S
+
+    async def deliver(self, pieces: AsyncGenerator[Piece, None]) -> Ended:
+        finish = Finish()
+        async with aclosing(pieces):
+            async for piece in pieces:
+                match piece:
+                    case str():
+                        await self._write(piece)
+                    case CallPiece(call_id, name, delta):
+                        await self._speak_phrases(is_complete=True)
+                        await self._outbox.put(CallArguments(self._id, call_id, name, delta))
+                    case Finish():
+                        finish = piece
+        await self._speak_phrases(is_complete=True)
+        if self._refusal and self._dry_s is None:
+            raise self._refusal
+        ending = Ending.MAX_OUTPUT_TOKENS if finish.cut_short else Ending.COMPLETED
+        return Ended(self._id, ending, None, finish.input_tokens, finish.output_tokens)
+
+    async def _write(self, text: str) -> None:
+        self.text += text
+        if self._settings.speaks:
+            self._first_text_s = self._first_text_s or time.monotonic()
+            self._phrases.feed(text)
+            await self._speak_phrases(is_complete=False)
+        else:
+            await self._outbox.put(Text(self._id, text))
+
+    async def _speak_phrases(self, is_complete: bool) -> None:
+        while phrase := self._next_phrase(is_complete):
+            # A comma keeps the voice from falling as if the sentence were over.
+            await self._speak(phrase, "," if self._phrases.stopped_mid_clause else "")
+
+    def _next_phrase(self, is_complete: bool) -> str:
+        now_s = time.monotonic()
+        if self._dry_s is None:
+            waited = now_s - (self._first_text_s or now_s) > FIRST_CLAUSE_PATIENCE_S
+            haste = Haste.WORDS if waited else Haste.CLAUSE
+            return self._phrases.take(haste, FIRST_PHRASE_WORDS, is_complete)
+        lead_s = self._dry_s - now_s
+        haste = Haste(sum(lead_s < bound_s for bound_s in (CLAUSE_LEAD_S, WORDS_LEAD_S)))
+        return self._phrases.take(haste, is_complete=is_complete)
+
+    async def _speak(self, phrase: str, mark: str) -> None:
+        settings, untold, sent_samples = self._settings, phrase, 0
+        request = SpeechRequest(ReadAloud(phrase + mark), settings.voice, settings.sampling)
+        try:
+            async with aclosing(self._speaker.speak(request)) as chunks:
+                async for chunk in chunks:
+                    if chunk.words and untold:  # they come with the first audio that speaks them
+                        cut = _end_of_words(untold, chunk.words)
+                        spoken = chunk.words[-1].end_ms * OUTPUT_RATE_HZ // 1000 - sent_samples
+                        await self._outbox.put(Text(self._id, untold[:cut], max(spoken, 0)))
+                        untold = untold[cut:]
+                    if len(chunk.samples):
+                        await self._play(chunk.samples)
+                        sent_samples += len(chunk.samples)
+        except Refused as refusal:  # a quotation in another script should not end the answer
+            self._refusal = refusal
+        if untold:
+            await self._outbox.put(Text(self._id, untold))
+
+    async def _play(self, samples: Samples) -> None:
+        await self._outbox.put(Audio(self._id, samples))
+        self._dry_s = max(self._dry_s or 0, time.monotonic()) + len(samples) / OUTPUT_RATE_HZ
+
+
+def _end_of_words(text: str, words: Sequence[WordTiming]) -> int:
+    """Where `words` end in `text`, which still has the Markdown that they have lost."""
+    end = 0
+    for word in words:
+        for letters in re.findall(r"[^\W_]+", word.word):
+            if (start := text.find(letters, end)) >= 0:
+                end = start + len(letters)
+    rest = re.sub(r"^[^\w\s]+", "", text[end:])
+    return len(text) - len(rest) if has_speech(speakable(rest)) else len(text)

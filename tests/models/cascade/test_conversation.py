@@ -1,0 +1,329 @@
+"""The real cascade under core's Session, without a socket."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from omni_duplex.audio.resample import resample
+from omni_duplex.core import events
+from omni_duplex.core.errors import Exhausted, Refused, SetupError
+from omni_duplex.core.items import Message, new_id
+from omni_duplex.core.model import Heard
+from omni_duplex.core.outputs import Ending
+from omni_duplex.core.pcm import INPUT_RATE_HZ as RATE
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
+from omni_duplex.core.session import Session
+from omni_duplex.core.settings import (
+    Duplex,
+    Instructions,
+    ReadAloud,
+    Sampling,
+    Settings,
+    Transcription,
+    UserMessage,
+)
+from omni_duplex.engine.feeding import FeedStage
+from omni_duplex.models import cascade
+from omni_duplex.models.options import ModelOptions
+from omni_duplex.models.whisper import Transcriber
+from tests.support.cascade import shared_cascade, speech
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
+
+BASE = Settings(
+    Instructions("Be brief."),
+    speaks=False,
+    transcription=Transcription(),
+    sampling=Sampling(temperature=0, seed=0),
+    max_output_tokens=10,
+)
+QUESTION = "What is the capital of France?"
+
+
+class Talk:
+    def __init__(self, conversation, settings):
+        self.conversation = conversation
+        self.session = Session(conversation, settings)
+        self.log = []
+
+    def hear(self, samples, **hints):
+        self.session.append_audio(Heard(samples, **hints))
+
+    def ask(self, text, **response):
+        self.session.create_item(Message(new_id("item"), "user", text))
+        self.log += self.session.create_response(**response)
+
+    async def step(self):
+        self.log += self.session.observe(await self.conversation.next_output())
+
+    async def next(self, kind):
+        count = len(self.of(kind))
+        async with asyncio.timeout(120):
+            while len(self.of(kind)) == count:
+                await self.step()
+        return self.of(kind)[count]
+
+    async def answer(self):
+        return "".join(item.text for item in (await self.next(events.ResponseDone)).output)
+
+    async def settle(self):
+        """Read until the detector has caught up with what was heard."""
+        while self.conversation._hearing._unscanned_samples:
+            await asyncio.sleep(0.002)
+            while self.conversation._outbox._outputs:
+                await self.step()
+
+    def of(self, kind):
+        return [event for event in self.log if isinstance(event, kind)]
+
+
+@asynccontextmanager
+async def talking(**changes):
+    settings = replace(BASE, **changes)
+    conversation = await shared_cascade().open(settings)
+    try:
+        yield Talk(conversation, settings)
+    finally:
+        await conversation.close()
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The tokens that reach the language model."""
+    shared_cascade()
+    tokens, run = [], FeedStage.run
+
+    def spy(stage, items):
+        tokens.extend(token for item in items for token in item.tokens)
+        return run(stage, items)
+
+    monkeypatch.setattr(FeedStage, "run", spy)
+    return tokens
+
+
+@pytest.fixture
+def transcribed(monkeypatch):
+    """The clips that reach Whisper."""
+    clips, transcribe = [], Transcriber.transcribe
+
+    def spy(transcriber, samples, options):
+        clips.append(samples)
+        return transcribe(transcriber, samples, options)
+
+    monkeypatch.setattr(Transcriber, "transcribe", spy)
+    return clips
+
+
+async def test_a_turn_feeds_the_model_only_what_is_new(fed):
+    async with talking() as talk:
+        for question in (QUESTION, "And of Italy?"):
+            await talk.conversation._preparing
+            before = len(fed)
+            talk.ask(question)
+            done = await talk.next(events.ResponseDone)
+            assert len(fed) - before - done.outcome.output_tokens < 16 < done.outcome.input_tokens
+        assert "Rome" in done.output[0].text
+
+
+async def test_new_instructions_reach_the_model(fed):
+    async with talking() as talk:
+        talk.session.configure(
+            replace(BASE, instructions=Instructions("Your name is Bartholomew."))
+        )
+        talk.ask("What is your name?")
+        assert "Bartholomew" in await talk.answer()
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_a_turn_is_transcribed_during_its_closing_silence(transcribed, goes_on):
+    async def stream(samples):
+        for start in range(0, len(samples), RATE // 10):
+            talk.hear(samples[start : start + RATE // 10])
+            await talk.settle()
+
+    async with talking(max_output_tokens=1) as talk:
+        if goes_on:
+            await stream(speech("Good morning,", pause_s=0.25))
+        await stream(speech(QUESTION, pause_s=1))
+        while not talk.of(events.InputTranscribed):
+            await talk.step()
+    (heard,), (turn,) = talk.of(events.InputTranscribed), talk.of(events.ItemAdded)
+    assert "capital of France" in heard.transcript
+    assert ("morning" in heard.transcript) == goes_on
+    assert len(transcribed[-1]) < turn.item.audio_samples - RATE // 5
+
+
+async def test_committed_noise_gets_no_words_and_no_answer(transcribed):
+    async with talking(turn_detection=None) as talk:
+        talk.hear(np.random.default_rng(0).normal(0, 0.05, 2 * RATE).astype(np.float32))
+        talk.session.commit_audio()
+        talk.session.create_response()
+        done = await talk.next(events.ResponseDone)
+    assert (done.output, done.outcome.ending) == ((), Ending.COMPLETED)
+    assert talk.of(events.InputTranscribed)[0].transcript == ""
+    assert not transcribed
+
+
+async def test_a_commit_in_mid_speech_is_used_and_starts_no_second_turn():
+    async with talking() as talk:
+        talk.hear(speech(QUESTION))
+        await talk.next(events.SpeechStarted)
+        talk.session.commit_audio()
+        talk.hear(silence(2 * RATE))
+        assert "France" in (await talk.next(events.InputTranscribed)).transcript
+        await talk.settle()
+        assert not talk.of(events.ResponseCreated)
+
+
+async def test_seeded_text_is_answered_once_after_the_forced_seconds_and_remembered():
+    seeded = {"opening": UserMessage(QUESTION), "duplex": Duplex(force_listen_count=2)}
+    async with talking(**seeded) as talk:
+        talk.hear(silence(2 * RATE))
+        talk.hear(silence(RATE), force_listen=True)
+        await talk.settle()
+        assert not talk.log
+        talk.hear(silence(RATE // 5))
+        assert "Paris" in await talk.answer()
+        talk.hear(silence(3 * RATE))
+        await talk.settle()
+        assert len(talk.of(events.ResponseCreated)) == 1
+        talk.ask("And of Italy?")
+        await talk.answer()
+        assert talk.conversation._items[0].text == QUESTION
+
+
+async def test_base_reads_its_text_aloud_once_and_only_after_the_first_append(fed):
+    text = "The weather is **lovely** today. Let us walk to the river."
+    async with talking(opening=ReadAloud(text), speaks=True) as talk:
+        await talk.conversation._preparing
+        assert not talk.conversation._outbox._outputs
+        fed.clear()
+        talk.hear(silence(RATE // 5))
+        assert await talk.answer() == text
+        talk.hear(silence(3 * RATE))
+        await talk.settle()
+    assert len(talk.of(events.ResponseCreated)) == 1
+    assert not fed
+    audio = np.concatenate([event.samples for event in talk.of(events.AudioDelta)])
+    heard = await shared_cascade().transcribe(
+        resample(audio, OUTPUT_RATE_HZ, RATE), Transcription()
+    )
+    assert "is lovely today" in heard
+    assert "river" in heard
+
+
+@pytest.mark.parametrize("opening", [ReadAloud(QUESTION), UserMessage(QUESTION)])
+async def test_a_cancelled_seed_never_starts_again(opening):
+    async with talking(opening=opening, speaks=True) as talk:
+        talk.hear(silence(RATE // 5))
+        await talk.next(events.ResponseCreated)
+        talk.session.cancel_response()
+        talk.session.configure(replace(talk.session.settings, speaks=False))
+        talk.hear(silence(3 * RATE))
+        await talk.settle()
+        assert len(talk.of(events.ResponseCreated)) == 1
+
+
+async def test_a_request_supersedes_a_seeded_response_not_yet_announced():
+    async with talking(opening=UserMessage(QUESTION)) as talk:
+        talk.hear(silence(RATE // 5))
+        talk.log += talk.session.create_response()
+        assert "Paris" in await talk.answer()
+        assert len(talk.of(events.ResponseCreated)) == 1
+
+
+async def test_out_of_band_responses_overlap_and_take_no_sessions_place():
+    model = shared_cascade()
+    async with talking(max_output_tokens=8) as talk:
+        for country in ("Italy", "Spain"):
+            question = Message("q", "user", f"What is the capital of {country}?")
+            talk.session.create_response(items=(question,), out_of_band=True)
+        talk.ask(QUESTION)
+        await talk.next(events.TextDelta)
+        others = [await model.open(BASE) for _ in range(model.max_sessions - 1)]
+        with pytest.raises(Exhausted):
+            await model.open(BASE)
+        await asyncio.gather(*(other.close() for other in others))
+        answers = "".join([await talk.answer() for _ in range(3)])
+    assert all(city in answers for city in ("Rome", "Madrid", "Paris"))
+    assert model.usage().cache_used_ratio == {"llm": 0}
+
+
+async def test_max_output_tokens_ends_a_response_as_incomplete():
+    async with talking(max_output_tokens=3) as talk:
+        talk.ask(QUESTION)
+        outcome = (await talk.next(events.ResponseDone)).outcome
+    assert (outcome.ending, outcome.output_tokens) == (Ending.MAX_OUTPUT_TOKENS, 3)
+
+
+async def test_a_seed_repeats_a_sampled_answer():
+    answers = []
+    for seed in (1, 1, 2):
+        async with talking(sampling=Sampling(2, 0, 1, seed=seed), max_output_tokens=5) as talk:
+            await talk.conversation._preparing
+            talk.ask("Say something.")
+            answers.append(await talk.answer())
+    assert answers[0] == answers[1] != answers[2]
+
+
+@pytest.mark.parametrize(("stage", "method"), [(FeedStage, "run"), (Transcriber, "transcribe")])
+async def test_a_failed_step_ends_only_that_response(monkeypatch, stage, method):
+    def fail(*_):
+        raise RuntimeError("secret detail")
+
+    async with talking() as talk:
+        with monkeypatch.context() as patch:
+            patch.setattr(stage, method, fail)
+            talk.hear(speech("Good morning.", pause_s=1))
+            outcome = (await talk.next(events.ResponseDone)).outcome
+        assert outcome.ending is Ending.FAILED
+        assert "secret" not in outcome.error
+        talk.ask(QUESTION)
+        assert await talk.answer()
+
+
+async def test_pending_input_is_bounded_and_a_cancel_still_acts(fed):
+    async with talking(max_output_tokens=None) as talk:
+        talk.ask("Tell me a long story.")
+        await talk.next(events.TextDelta)
+        talk.conversation.hear(Heard(silence(360 * RATE)))
+        with pytest.raises(Refused, match="send more slowly"):
+            talk.conversation.hear(Heard(silence(RATE)))
+        talk.session.cancel_response()
+        before = len(fed)
+        await talk.settle()
+        assert len(fed) - before <= 1
+        talk.conversation.hear(Heard(silence(RATE)))
+
+
+async def test_closing_in_mid_response_leaves_no_task_and_no_cache():
+    tasks = asyncio.all_tasks()
+    async with talking(speaks=True) as talk:
+        talk.ask("Tell me a story.")
+        await talk.next(events.AudioDelta)
+        talk.hear(speech(QUESTION, pause_s=0.3))
+    await asyncio.wait_for(shared_cascade()._scheduler._pump, 30)
+    assert asyncio.all_tasks() == tasks
+    assert shared_cascade().usage().cache_used_ratio == {"llm": 0}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"instructions": Instructions("word " * 3000)}, {"transcription": Transcription("klingon")}],
+)
+async def test_settings_that_cannot_work_are_refused(change):
+    with pytest.raises(Refused):
+        await shared_cascade().open(replace(BASE, **change))
+    assert shared_cascade().usage().cache_used_ratio == {"llm": 0}
+    async with talking() as talk:
+        with pytest.raises(Refused):
+            talk.session.configure(replace(BASE, **change))
+
+
+def test_a_missing_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.setattr(cascade.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(SetupError, match=r"pip install 'omni-duplex\[cascade\]'"):
+        cascade.load_cascade(ModelOptions())

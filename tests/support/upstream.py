@@ -1,0 +1,92 @@
+"""A scripted OpenAI-compatible chat server on loopback. `python FILE PORT` serves it as a child."""
+
+import json
+import os
+import select
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+HANG = object()  # in a script: send nothing more, and wait for the client to hang up
+
+
+def delta(finish_reason=None, **fields):
+    return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish_reason}]}
+
+
+def words(text, finish_reason="stop"):
+    first, *rest = text.split(" ")
+    pieces = [delta(content=each) for each in (first, *(f" {word}" for word in rest))]
+    usage = {"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": len(pieces)}}
+    return [*pieces, delta(finish_reason), usage, "[DONE]"]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self._send_json(200, {"data": self.server.cards, "pid": os.getpid()})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.authorization = self.headers["Authorization"]
+        if "tools" in body and not self.server.takes_tools:
+            return self._send_json(400, {"error": {"message": "no tool parser"}})
+        if not body.get("stream"):
+            return self._send_json(200, {"choices": []})
+        self.server.requests.append(body)
+        script = self.server.scripts.pop(0) if self.server.scripts else words("Fine.")
+        if isinstance(script, int):
+            return self._send_json(script, {"error": {"message": "upstream's own words"}})
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        for event in script:
+            if event is HANG:
+                if select.select([self.connection], [], [], 60)[0]:
+                    self.server.hung_up.set()
+                break
+            data = event if isinstance(event, str) else json.dumps(event)
+            self.wfile.write(f": ping\r\n\r\ndata: {data}\r\n\r\n".encode())
+        return None
+
+    def _send_json(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class FakeUpstream(ThreadingHTTPServer):
+    """Each streamed request takes the next of `scripts`: a list of events, or an error status."""
+
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.cards = [{"id": "fake", "owned_by": "vllm", "max_model_len": 1024}]
+        self.takes_tools = True
+        self.scripts = []
+        self.requests = []
+        self.authorization = None
+        self.hung_up = threading.Event()
+
+
+@contextmanager
+def fake_upstream():
+    with FakeUpstream() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def unused_port():
+    with FakeUpstream() as server:
+        return server.server_port
+
+
+if __name__ == "__main__":
+    FakeUpstream(int(sys.argv[1])).serve_forever()
