@@ -2,52 +2,20 @@
 
 import json
 import os
-import socket
 import subprocess
-import sys
-import time
 from collections import Counter
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import httpx
 import pytest
 
 from tests.bench.case_files import SHIPPED, bench_words, read_cases
-
-COMMAND = [sys.executable, "-m", "omni_duplex"]
+from tests.support.process import COMMAND, server_process
 
 
 def pytest_generate_tests(metafunc):
     chosen = metafunc.config.getoption("--test-config-file")
     cases = [case for path in ([chosen] if chosen else SHIPPED) for case in read_cases(path)]
     metafunc.parametrize("case", [pytest.param(c, id=c.name, marks=c.marks) for c in cases])
-
-
-@contextmanager
-def server_process(words):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([*COMMAND, "serve", *map(str, words), "--port", str(port)]) as process:
-        try:
-            while not is_ready(url):
-                assert process.poll() is None, "the server ended before it was ready"
-                time.sleep(1)
-            yield url
-        finally:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(60)
-            process.kill()
-
-
-def is_ready(url):
-    try:
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    except httpx.TransportError:
-        return False
 
 
 @pytest.mark.timeout(2 * 3600)
