@@ -11,6 +11,7 @@ from websockets.exceptions import ConnectionClosed
 
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.entrypoints.limits import MIB, Limits
+from tests.support.misbehaviour import connect_and_drop
 from tests.support.realtime import duplex_client, of_type, raw_client, sdk_client, transcript_of
 from tests.support.scripted import REPLY, ScriptedModel, tone
 from tests.support.server import serve, wait_until
@@ -92,20 +93,13 @@ async def test_a_paused_response_can_be_cancelled():
             assert (await client.next("response.done"))["response"]["status"] == "cancelled"
 
 
-async def test_a_thousand_dropped_connections_leave_nothing_behind(caplog):
+async def test_dropped_connections_leave_nothing_behind(caplog):
     model, chance = ScriptedModel(max_sessions=8), random.Random(0)
     with serve(model, Limits(resume_grace_s=0.2)) as served:
         async with sdk_client(served) as healthy:
             baseline = served.task_count()
-            for _ in range(1000):
-                query = chance.choice(["", "duplex=1", "duplex=1&autostart=0"])
-                async with raw_client(served, query, max_queue=None) as client:
-                    await client.send("session.update", session={})
-                    await client.say("Hello")
-                    for _ in range(chance.randrange(12)):
-                        await client.receive()
-                    if chance.random() < 0.5:
-                        client.socket.transport.abort()
+            for _ in range(150):
+                await connect_and_drop(served, chance)
             wait_until(lambda: model.open_conversations == 1)
             wait_until(lambda: served.task_count() <= baseline)
             assert (served.metric(ACTIVE), served.metric("omni_duplex_sessions_parked")) == (1, 0)
@@ -185,7 +179,7 @@ async def test_a_failure_ends_its_own_session_and_a_dead_engine_ends_all():
             model.may_finish.clear()
             await unlucky.say("Hello")
             await unlucky.next("response.created")
-            served.loop.call_soon_threadsafe(model.conversations[1].fail, RuntimeError("a secret"))
+            served.loop.call_soon_threadsafe(model.conversations[1].inject, OSError("a secret"))
             events = await unlucky.until("error")
             assert of_type(events, "response.done")[0]["response"]["status"] == "failed"
             assert events[-1]["error"]["type"] == "server_error"

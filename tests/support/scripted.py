@@ -119,9 +119,9 @@ class ScriptedConversation:
         if response_id in self._replies:
             self._replies.pop(response_id).cancel()
 
-    def fail(self, error):
-        """Make `next_output` raise. Call it on the server's loop."""
-        self._outputs.put_nowait(error)
+    def inject(self, output):
+        """Make `next_output` return this, or raise it. Call it on the server's loop."""
+        self._outputs.put_nowait(output)
 
     async def next_output(self):
         output = await self._outputs.get()

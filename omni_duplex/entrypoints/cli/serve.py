@@ -62,4 +62,5 @@ def _run(arguments: Namespace) -> int:
             gc.collect()
             gc.freeze()
             server.run([listener])
+            gc.unfreeze()  # or native libraries report their objects as leaked at exit
     return 0

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import assert_never
 
 from omni_duplex.core import events
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import FunctionCall, Item, Message, new_id
-from omni_duplex.core.outputs import TranscriptFailed, UnitEnded
+from omni_duplex.core.outputs import InputRejected, TranscriptFailed, UnitEnded
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.entrypoints.errors import error_fields
 from omni_duplex.entrypoints.metrics import Metrics
@@ -95,6 +96,11 @@ class Narrator:
                     self._transcription(
                         "failed", event.item_id, error=error | {"message": event.message}
                     )
+                case InputRejected():
+                    refusal = Refused(event.code, event.message, event.param)
+                    self._send(error_event(refusal, self._metrics))
+                case _:
+                    assert_never(event)
 
     def _audio(self, place: events.Place, samples: Samples, last: bool = False) -> None:
         speaking = self._responses[place.response_id]

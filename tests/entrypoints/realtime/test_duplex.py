@@ -11,6 +11,7 @@ from PIL import Image
 from omni_duplex.audio.pcm import decode_pcm, encode_pcm
 from omni_duplex.core import settings as core
 from omni_duplex.core.model import Capabilities
+from omni_duplex.core.outputs import InputRejected
 from tests.support.realtime import audio_of, duplex_client, of_type, raw_client, transcript_of
 from tests.support.scripted import REPLY, tone
 from tests.support.server import wait_until
@@ -205,6 +206,9 @@ async def test_hints_and_frames_go_with_their_append(scripted, native):
         ]:
             await client.append(bytes(2), **fields)
             assert (await client.error())["param"] == param
+        damaged = InputRejected("invalid_image", "It is damaged.", "video_frames")
+        scripted.loop.call_soon_threadsafe(native.conversations[0].inject, damaged)
+        assert (await client.error())["code"] == "invalid_image"
     first, second = native.conversations[0].heard
     assert (first.is_speech, first.force_listen, first.frames) == (False, True, (png(), png()))
     assert (first.max_slices, second.max_slices, second.is_speech) == ((3, 3), (9, 1), None)

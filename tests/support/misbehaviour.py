@@ -1,0 +1,94 @@
+"""Clients that do things at random, from a seeded `random.Random`."""
+
+import base64
+from collections import Counter
+
+from tests.support.realtime import of_type, raw_client
+
+QUIET = base64.b64encode(bytes(38_400)).decode()
+JUNK = [None, True, -1, 1e308, 10**30, "", "é", [], [None], {}, {"type": {}}]
+
+
+def _random_event(chance, log, speech):
+    """A plausible event, about items and responses that the client has heard of."""
+    pick = chance.choice
+    speech = base64.b64encode(speech).decode()
+    item_id = pick([event["item"]["id"] for event in log[-60:] if "item" in event] or ["none"])
+    response_id = pick([None, *(event.get("response_id") for event in log[-20:])])
+    part = pick([{"type": "input_text", "text": "Hi"}, {"type": "input_audio", "audio": speech}])
+    item = {"type": "message", "role": "user", "content": [part]}
+    detection = pick([None, {"type": "semantic_vad"}, {"interrupt_response": pick([True, False])}])
+    options = {
+        "output_modalities": [pick(["audio", "text"])],
+        "max_output_tokens": pick([1, "inf"]),
+        "tools": pick([[], [{"type": "function", "name": "f"}]]),
+        "audio": {
+            "input": {"turn_detection": detection, "transcription": pick([None, {}])},
+            "output": {"format": {"type": pick(["audio/pcm", "audio/pcmu"])}},
+        },
+    }
+    return pick(
+        [
+            *[{"type": "input_audio_buffer.append", "audio": pick([speech, QUIET])}] * 6,
+            {"type": "input_audio_buffer.commit"},
+            {"type": "input_audio_buffer.clear"},
+            {"type": "session.update", "session": options},
+            {"type": "conversation.item.create", "item": item, "previous_item_id": item_id},
+            {"type": "conversation.item.delete", "item_id": item_id},
+            {"type": "conversation.item.truncate", "item_id": item_id, "audio_end_ms": 100},
+            {"type": "response.create", "response": options},
+            {"type": "response.create", "response": {"conversation": "none", "input": [item]}},
+            {"type": "response.cancel", "response_id": response_id},
+            {"type": "playback.ack", "played_ms": 150, "item_id": item_id},
+        ]
+    )
+
+
+def _spoiled(chance, value):
+    """The same JSON with junk in one place."""
+    if not (isinstance(value, dict | list) and value) or chance.random() < 0.1:
+        return chance.choice(JUNK)
+    copy = value.copy()
+    key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = _spoiled(chance, value[key])
+    return copy
+
+
+async def _catch_up(client):
+    await client.send("conversation.item.retrieve", item_id="absent", event_id="marker")
+    while (await client.receive()).get("error", {}).get("event_id") != "marker":
+        pass
+
+
+def _ids(log, kind):
+    return Counter(event["response"]["id"] for event in of_type(log, kind))
+
+
+async def send_random_events(client, chance, speech):
+    """Send a burst, a fifth of it malformed, and read until the server has handled it all."""
+    for _ in range(chance.randrange(12)):
+        event = _random_event(chance, client.log, speech)
+        if chance.random() < 0.2 and isinstance(bad := _spoiled(chance, event), dict):
+            event = bad
+        await client.send(event.pop("type", None), **event)
+    await _catch_up(client)
+
+
+async def assert_each_response_ends_once(client):
+    while _ids(client.log, "response.created") - _ids(client.log, "response.done"):
+        await client.receive()
+    assert len(_ids(client.log, "response.done")) > 5
+    assert _ids(client.log, "response.done") == _ids(client.log, "response.created")
+
+
+async def connect_and_drop(served, chance):
+    """Leave before the session opens, before the first audio or mid-response, politely or not."""
+    query = chance.choice(["", "duplex=1", "duplex=1&autostart=0"])
+    async with raw_client(served, query, max_queue=None) as client:
+        await client.send("session.update", session={})
+        await client.say("Hello")
+        for _ in range(chance.randrange(12)):
+            if (await client.receive())["type"] == "response.done":
+                break
+        if chance.random() < 0.5:
+            client.socket.transport.abort()
