@@ -35,7 +35,7 @@ def find_fault() -> str | None:
 
 def explain_broken_torch() -> str | None:
     """Why `import torch` has failed, if torch-npu is to blame."""
-    if _version("torch-npu") is None or (fault := find_fault()) is None:
+    if not (_version("torch-npu") and _version("torch") and (fault := find_fault())):
         return None
     return (
         f"torch-npu breaks `import torch`: {fault}. To use another platform, "
