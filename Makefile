@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 ASCEND_VENV := $(VENV)-ascend
 SELECT := -m '$(LEVEL) and cpu' --run-level=$(LEVEL)
 
-.PHONY: serve test lint test-cpu test-ascend
+.PHONY: serve test lint test-cpu test-ascend test-nightly
 
 serve: $(VENV)/.serve
 	$(BIN)/omni-duplex serve $(ARGS)
@@ -32,6 +32,10 @@ test-ascend: $(ASCEND_VENV)/.test
 	LD_LIBRARY_PATH=$(abspath $(ASCEND_VENV))/cann $(ASCEND_VENV)/bin/python -m pytest \
 		tests/platforms/npu $(SELECT) --junitxml=reports/ascend-schemas.xml $(ARGS)
 
+# Needs `chromium` on the PATH.
+test-nightly: $(VENV)/.nightly
+	$(MAKE) test-cpu LEVEL=full_model
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "omni-duplex needs Python 3.11 or later: make PYTHON=python3.12"; exit 1; }
@@ -44,6 +48,10 @@ $(VENV)/.serve: pyproject.toml | $(BIN)/python
 $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install torch==$(TORCH) -e '.[cascade,bench,dev]'
 	touch $@ $(VENV)/.serve
+
+$(VENV)/.nightly: $(VENV)/.test
+	$(BIN)/python -m pip install torch==$(TORCH) -e '.[browser]'
+	touch $@
 
 # torch-npu breaks `import torch` where CANN is missing, so it gets an environment of its own.
 # That one borrows the other's packages, and adds the CPU build of torch if theirs is not.

@@ -82,13 +82,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport(item, call):
     report = yield
-    if (
-        item.config.getoption("hardware_lane")
-        and report.passed
-        and CPU_FALLBACK in report.capstderr
-    ):
+    is_judged = item.config.getoption("hardware_lane") and call.when == "call" and report.passed
+    if is_judged and CPU_FALLBACK in report.capstderr:
         report.outcome, report.longrepr = "failed", f"An operator {CPU_FALLBACK}; see stderr."
     return report
 
