@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from omni_duplex.core.items import FunctionCall, Item, Message
-from omni_duplex.core.outputs import Ended, TranscriptFailed, UnitEnded
+from omni_duplex.core.outputs import Ended, InputRejected, TranscriptFailed, UnitEnded
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Settings
 
@@ -114,6 +114,7 @@ Event: TypeAlias = (
     | InputCommitted
     | InputTranscribed
     | TranscriptFailed
+    | InputRejected
     | ItemAdded
     | ResponseCreated
     | OutputAdded

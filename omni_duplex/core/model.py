@@ -61,7 +61,7 @@ class Conversation(Protocol):
         """The client discarded its uncommitted input."""
 
     def tell(self, item: Item) -> None:
-        """The client added an item to the conversation."""
+        """The client added an item to the conversation. A clip in it follows in `commit`."""
 
     def respond(self, request: ResponseRequest) -> None:
         """Start a response. It supersedes one that the model has just started by itself."""

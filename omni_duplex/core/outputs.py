@@ -38,6 +38,15 @@ class TranscriptFailed:
 
 
 @dataclass(frozen=True)
+class InputRejected:
+    """Part of an accepted append proved unusable, such as a damaged image. The rest was used."""
+
+    code: str
+    message: str
+    param: str | None
+
+
+@dataclass(frozen=True)
 class Started:
     """The model began a response that nobody asked for. Requested ones are not announced."""
 
@@ -101,6 +110,7 @@ Output: TypeAlias = (
     | Scanned
     | Transcript
     | TranscriptFailed
+    | InputRejected
     | Started
     | Text
     | Audio

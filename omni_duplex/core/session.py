@@ -90,9 +90,8 @@ class Session:
     ) -> list[Event]:
         """Add a client's item. `audio` is the clip of a user message that has one."""
         self._history.check_insert(item, previous_item_id)
-        if audio is None:
-            self._conversation.tell(item)
-        else:
+        self._conversation.tell(item)
+        if audio is not None:
             self._conversation.commit(item.id, audio)
         self._history.insert(item, previous_item_id)
         return [events.ItemAdded(item, self._history.previous_id(item.id))]
@@ -176,7 +175,7 @@ class Session:
                 return self._on_transcript(output)
             case outputs.TranscriptFailed():
                 return [output] if self.settings.transcription else []
-            case outputs.UnitEnded():
+            case outputs.UnitEnded() | outputs.InputRejected():
                 return [output]
             case outputs.Started():
                 if self.active_response_id:

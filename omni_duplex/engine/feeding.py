@@ -17,6 +17,7 @@ from omni_duplex.engine.draws import Step
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.pages import BatchShape, Ints, PagePool, Row
 from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.operands import AttentionPlan, Sampling
 
 _TOKEN_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
@@ -35,6 +36,33 @@ Token = int | Embedded
 
 def embedded(rows: Tensor) -> list[Token]:
     return [Embedded(rows, row) for row in range(len(rows))]
+
+
+def look_up(platform: Platform, table: Tensor, tokens: Sequence[Token], padded: int) -> Tensor:
+    """[padded, C]: rows of `table` for ids, and the given rows, all from one device, for the rest."""
+    ids = np.zeros(padded, np.int64)
+    places: list[int] = []
+    runs: list[tuple[Tensor, int, int]] = []  # consecutive rows of one tensor
+    for place, token in enumerate(tokens):
+        if isinstance(token, int):
+            ids[place] = token
+            continue
+        places.append(place)
+        if runs and runs[-1][0] is token.rows and runs[-1][2] == token.row:
+            runs[-1] = (token.rows, runs[-1][1], token.row + 1)
+        else:
+            runs.append((token.rows, token.row, token.row + 1))
+    indexes = platform.upload(np.concatenate([ids, np.array(places, np.int64)]))
+    embeddings = table.index_select(0, indexes[:padded])
+    if runs:
+        given = torch.cat([rows[start:end] for rows, start, end in runs])
+        embeddings.index_copy_(0, indexes[padded:], given.to(table.device, non_blocking=True))
+    return embeddings
+
+
+def last_of_rows(hidden: Tensor, plan: AttentionPlan) -> Tensor:
+    """[T, C] -> [B, C]."""
+    return hidden.index_select(0, (plan.query_starts[1:] - 1).clamp(min=0))
 
 
 @dataclass(frozen=True)
@@ -81,6 +109,14 @@ class FeedStage(Stage[Feed, Fed]):
             results.append(await scheduler.submit(self, chunk, deadline_s))
         return results
 
+    def move(self, pages: Ints, source: int, target: int, count: int) -> None:
+        """Shift `count` cached tokens of one sequence. For the device's thread."""
+        sources, targets = (
+            self._platform.upload(self.pool.slots(pages, start, count))
+            for start in (source, target)
+        )
+        self.decoder.move(self.pool.layers, sources, targets, target - source)
+
     def fits(self, batch: Sequence[Feed], item: Feed) -> bool:
         tokens = sum(len(each.tokens) for each in batch) + len(item.tokens)
         return tokens <= self._platform.max_batch_tokens
@@ -118,33 +154,13 @@ class FeedStage(Stage[Feed, Fed]):
     def _decode(self, items: Sequence[Feed], shape: BatchShape) -> Sequence[Tensor]:
         rows = [Row(item.pages, item.start, len(item.tokens)) for item in items]
         layout = self.pool.lay_out(rows, shape, causal=True)
-        embeddings = self._embed([token for item in items for token in item.tokens], shape.tokens)
+        tokens = [token for item in items for token in item.tokens]
+        embeddings = look_up(self._platform, self.vocabulary.table, tokens, shape.tokens)
         return self._graphs.run(self._forward, embeddings, layout)
-
-    def _embed(self, tokens: Sequence[Token], padded: int) -> Tensor:
-        """[padded, C]: table rows for ids, and the given rows for the rest."""
-        ids = np.zeros(padded, np.int64)
-        places: list[int] = []
-        runs: list[tuple[Tensor, int, int]] = []  # consecutive rows of one tensor
-        for place, token in enumerate(tokens):
-            if isinstance(token, int):
-                ids[place] = token
-                continue
-            places.append(place)
-            if runs and runs[-1][0] is token.rows and runs[-1][2] == token.row:
-                runs[-1] = (token.rows, runs[-1][1], token.row + 1)
-            else:
-                runs.append((token.rows, token.row, token.row + 1))
-        indexes = self._platform.upload(np.concatenate([ids, np.array(places, np.int64)]))
-        embeddings = self.vocabulary.table.index_select(0, indexes[:padded])
-        if runs:
-            given = torch.cat([rows[start:end] for rows, start, end in runs])
-            embeddings.index_copy_(0, indexes[padded:], given)
-        return embeddings
 
     def _forward(self, embeddings: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
         hidden = self.decoder(embeddings, self.pool.layers, plan)
-        return hidden, hidden.index_select(0, (plan.query_starts[1:] - 1).clamp(min=0))
+        return hidden, last_of_rows(hidden, plan)
 
     def _propose(self, last_hidden: Tensor, steps: Sequence[Step]) -> Tensor:
         rows = len(last_hidden)

@@ -49,6 +49,11 @@ class Graphs:
             return [buckets[0]]
         return [bucket for bucket in reversed(buckets) if bucket <= self.pad(most, buckets)]
 
+    def plan(self, layout: Layout) -> AttentionPlan:
+        """For work too rare and too varied in shape to capture."""
+        plan: AttentionPlan = _bind([layout], self._platform.upload(_pack(layout.arrays)), [])[0]
+        return plan
+
     def run(self, function: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
         words = self._platform.upload(_pack(list(_host_arrays(arguments))))
         tensors = [each for each in arguments if isinstance(each, Tensor)]

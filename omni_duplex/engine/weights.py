@@ -140,5 +140,10 @@ class Weights:
             may_quantize=self.may_quantize,
         )
 
+    def convolution(self, name: str, inputs: int, outputs: int, size: int) -> Linear:
+        """A 1-D convolution as a layer over windows [..., size * inputs], oldest frame first."""
+        weight = self.get(f"{name}.weight", outputs, inputs, size).mT.flatten(1)
+        return self.platform.linear(weight, self.get(f"{name}.bias", outputs))
+
     def norm(self, name: str, size: int, epsilon: float = 1e-5) -> Norm:
         return Norm(self.get(f"{name}.weight", size), self.get(f"{name}.bias", size), epsilon)

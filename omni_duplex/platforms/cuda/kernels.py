@@ -60,6 +60,7 @@ def snake(
 @triton.jit
 def _joined_frame(x, tail, index, channel, C: tl.constexpr, REACH: tl.constexpr):
     """Frame `index` of the tail followed by x, both already offset to their row."""
+    index += tl.zeros_like(channel)
     from_tail = tl.load(tail + index * C + channel, (channel < C) & (index < REACH), 0)
     from_x = tl.load(x + (index - REACH) * C + channel, (channel < C) & (index >= REACH), 0)
     return tl.where(index < REACH, from_tail, from_x)

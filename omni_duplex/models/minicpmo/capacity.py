@@ -1,0 +1,80 @@
+"""Divides the free memory between sessions and the turns that they speak."""
+
+from dataclasses import dataclass
+
+from omni_duplex.core.errors import SetupError
+from omni_duplex.models.minicpmo.conformer import FRAMES_PER_CODE
+from omni_duplex.models.minicpmo.context import MIN_CONTEXT
+from omni_duplex.models.minicpmo.flow_cache import turn_slots
+from omni_duplex.models.minicpmo.voices import CODES_PER_S, MAX_VOICE_FRAMES, TYPICAL_VOICE_S
+
+DEFAULT_CONTEXT = 4096
+LONGEST_DERIVED_CONTEXT = 8192
+MOST_SESSIONS = 256
+SPEAKING_SHARE = 0.58  # of the sessions can speak at once: half, and a margin for chance
+READING_CONTEXT = 2048  # of the Thinker, for text to speech: one passage at a time
+_TALKER_TOKENS_PER_TURN = 256  # on average: a turn 8 s in
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes, and the limits that bear on them."""
+
+    thinker_token: int
+    audio_cache: int
+    talker_token: int
+    flow_slot: int
+    page_size: int
+    thinker_positions: int
+    talker_positions: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    sessions: int
+    context: int
+    flow_slots: int
+    talker_tokens: int
+
+    @property
+    def turns(self) -> int:
+        """How many can speak at once in one typical voice."""
+        frames = TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE
+        return (self.flow_slots - frames) // turn_slots(frames)
+
+
+def plan_capacity(
+    budget: float, costs: Costs, sessions: int | None, context: int | None
+) -> Capacity:
+    """Whichever of `sessions` and `context` is None follows from the other and the budget."""
+    turn = turn_slots(TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE)
+    turn_bytes = turn * costs.flow_slot + _TALKER_TOKENS_PER_TURN * costs.talker_token
+    # Whatever the load, one turn in the longest voice must fit, and one passage to read.
+    least_slots = MAX_VOICE_FRAMES + turn_slots(MAX_VOICE_FRAMES)
+    least_talker_tokens = 2 * costs.talker_positions
+    budget -= least_slots * costs.flow_slot + least_talker_tokens * costs.talker_token
+    budget -= READING_CONTEXT * costs.thinker_token + costs.audio_cache
+    beside_context = costs.audio_cache + SPEAKING_SHARE * turn_bytes
+
+    if context is None and sessions:
+        fitting = int((budget / sessions - beside_context) / costs.thinker_token)
+        context = min(
+            max(fitting - fitting % costs.page_size, MIN_CONTEXT), LONGEST_DERIVED_CONTEXT
+        )
+    context = min(context or DEFAULT_CONTEXT, costs.thinker_positions)
+    if context < MIN_CONTEXT:
+        raise SetupError(f"--max-context must be at least {MIN_CONTEXT} for MiniCPM-o.")
+    context_bytes = (context + -context % costs.page_size) * costs.thinker_token
+    most = max(int(budget / (context_bytes + beside_context)), 0)
+    if most < (sessions or 1):
+        raise SetupError(
+            f"With a context of {context} tokens, the free memory holds {most} sessions, not "
+            f"{sessions or 1}. Lower --max-sessions or --max-context, or raise --memory-fraction."
+        )
+    sessions = sessions or min(most, MOST_SESSIONS)
+
+    # What is left lets more speak at once, up to everyone, each in a voice of their own.
+    spare = budget - sessions * (context_bytes + costs.audio_cache)
+    turns = min(spare / turn_bytes, 2 * sessions)
+    talker_tokens = least_talker_tokens + int(turns * _TALKER_TOKENS_PER_TURN)
+    return Capacity(sessions, context, least_slots + int(turns * turn), talker_tokens)

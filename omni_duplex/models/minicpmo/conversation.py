@@ -1,0 +1,335 @@
+"""Core's Conversation on MiniCPM-o: queues the input, runs the units, and names the responses."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omni_duplex.core import outputs
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.items import MAX_ITEMS, Item, Message, new_id
+from omni_duplex.core.model import Heard, ResponseRequest
+from omni_duplex.core.outputs import Ended, Ending, Output
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.settings import Duplex, ReadAloud, Settings, Transcription
+from omni_duplex.models.listener import Listener, VoiceDetector
+from omni_duplex.models.minicpmo import prompt
+from omni_duplex.models.minicpmo.audio_encoder import UNIT_SAMPLES
+from omni_duplex.models.minicpmo.context import PROMPT_SHARE, SEGMENT_SHARE
+from omni_duplex.models.minicpmo.dialogue import Dialogue, Outcome, Unit
+from omni_duplex.models.minicpmo.intake import Intake, Start, Typed, Work
+from omni_duplex.models.minicpmo.reading import budget_s
+from omni_duplex.models.minicpmo.stages import Stages
+from omni_duplex.models.minicpmo.voices import MAX_REFERENCE_TOKENS
+from omni_duplex.models.options import ModelOptions
+from omni_duplex.models.outbox import Outbox
+from omni_duplex.models.whisper import Transcriber
+
+logger = logging.getLogger(__name__)
+
+# A requested response does not wait for the microphone: when its audio is about to run out, the
+# model hears a second of silence. The lead is under a turn's first audio, 0.84 s.
+LEAD_S = 0.6
+MAX_REQUESTED_UNITS = 300  # nobody is sending audio, so nothing else would stop a runaway turn
+MAX_PENDING_TRANSCRIPTS = 16
+_MOST_CHARACTERS_PER_TOKEN = 16  # longer text is refused without being tokenized
+
+
+@dataclass(frozen=True)
+class Shared:
+    stages: Stages
+    options: ModelOptions
+    detector: VoiceDetector
+    transcriber: Transcriber | None
+
+
+@dataclass
+class _Response:
+    id: str
+    settings: Settings
+    max_units: int | None = None
+    plays_until_s: float | None = None  # only when it is clocked by us, not by the microphone
+    units: int = 0
+    tokens: int = 0
+
+    @property
+    def token_budget(self) -> int | None:
+        if self.max_units is not None and self.units >= self.max_units:
+            return 0
+        limit = self.settings.max_output_tokens
+        return None if limit is None else max(limit - self.tokens, 0)
+
+
+class MiniCpmConversation:
+    def __init__(self, shared: Shared, settings: Settings) -> None:
+        self._shared = shared
+        self._stages = shared.stages
+        self._check(settings)
+        self._seat = self._stages.take_seat()
+        self._settings = settings
+        self._dialogue = Dialogue(self._stages, self._seat, settings)
+        self._outbox = Outbox()
+        self._awake = asyncio.Event()
+        listener = Listener(shared.detector)
+        self._intake = Intake(self._stages, shared.options, listener, self._outbox, self._awake.set)
+        self._intake.detection = settings.turn_detection
+        self._has_input = False
+        self._is_prepared = False
+        self._is_closed = False
+        self._response: _Response | None = None
+        self._told: deque[str] = deque(maxlen=MAX_ITEMS)
+        self._clip_id: str | None = None
+        self._asides: dict[str, asyncio.Task[None]] = {}  # out-of-band responses
+        self._transcripts: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """Prefill the prompt, then run until closed."""
+        await self._prepare()
+        self._spawn(self._intake.run())
+        self._spawn(self._run())
+
+    def configure(self, settings: Settings) -> None:
+        self._check(settings)
+        if (settings.opening, settings.duplex) != (self._settings.opening, self._settings.duplex):
+            if self._has_input:
+                raise Refused(
+                    "session_already_started",
+                    "Seeded text, the window and the turn options are fixed once input has begun.",
+                    "session",
+                )
+            self._dialogue = Dialogue(self._stages, self._seat, settings)
+        self._settings, self._is_prepared = settings, False
+        self._intake.detection = settings.turn_detection
+        self._awake.set()
+
+    def hear(self, heard: Heard) -> None:
+        self._intake.add_audio(heard)
+        self._has_input = True
+
+    def commit(self, item_id: str, samples: Samples) -> None:
+        wanted = self._shared.transcriber and self._settings.transcription
+        if wanted and len(self._transcripts) >= MAX_PENDING_TRANSCRIPTS:
+            raise Refused("input_queue_full", "Too many turns are waiting to be transcribed.")
+        if item_id == self._clip_id:  # streamed audio has been heard already
+            self._intake.add_clip(samples)
+            self._has_input = True
+        if wanted:
+            task = self._spawn(self._transcribe(item_id, samples, wanted))
+            self._transcripts.add(task)
+            task.add_done_callback(self._transcripts.discard)
+
+    def flush(self) -> None:
+        self._intake.flush()
+
+    def clear(self) -> None:
+        self._intake.clear()
+
+    def tell(self, item: Item) -> None:
+        if not isinstance(item, Message):
+            return
+        if item.role == "user" and item.is_audio:
+            self._clip_id = item.id
+        elif item.text and item.text.strip():
+            self._check_length(item.text, SEGMENT_SHARE, "item.content")
+            self._intake.add_note(Typed(item.role, item.text))
+            self._has_input = True
+        self._told.append(item.id)
+
+    def respond(self, request: ResponseRequest) -> None:
+        self._check(request.settings)
+        if request.out_of_band:
+            self._respond_aside(request)
+            return
+        for item in request.items:
+            is_typed = isinstance(item, Message) and item.role != "assistant" and not item.is_audio
+            if is_typed and item.id not in self._told:
+                self.tell(item)
+        self._intake.add_note(Start(request.response_id))
+        self._has_input = True
+        if self._response:
+            self._dialogue.interrupt()
+        self._response = _Response(request.response_id, request.settings, MAX_REQUESTED_UNITS)
+
+    def cancel(self, response_id: str) -> None:
+        if aside := self._asides.get(response_id):
+            aside.cancel()
+        elif self._response and self._response.id == response_id:
+            self._response = None
+            self._dialogue.interrupt()
+            self._awake.set()
+
+    async def next_output(self) -> Output:
+        return await self._outbox.get()
+
+    async def close(self) -> None:
+        self._leave()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _leave(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+        # Cancelling has dropped their waiting items, so the pages can go at once.
+        self._dialogue.end_speech()
+        self._stages.leave_seat(self._seat)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _check(self, settings: Settings) -> None:
+        if settings.transcription and self._shared.transcriber:
+            self._shared.transcriber.check(settings.transcription)
+        reference = MAX_REFERENCE_TOKENS if settings.voice.reference else 0
+        texts = [each.text for each in (settings.instructions, settings.opening) if each]
+        self._check_length("\n".join(texts), PROMPT_SHARE, "instructions", reference)
+
+    def _check_length(self, text: str, share: float, param: str, beside: int = 0) -> None:
+        limit = int(self._stages.max_context * share) - beside
+        too_long = len(text) > limit * _MOST_CHARACTERS_PER_TOKEN
+        if too_long or len(prompt.message(self._stages.tokens, "assistant", text)) > limit:
+            raise Refused(
+                "context_length_exceeded",
+                f"The text is longer than the {limit} tokens that this server's context of "
+                f"{self._stages.max_context} has for it.",
+                param,
+            )
+
+    async def _prepare(self) -> None:
+        self._is_prepared = True
+        if not self._has_input:
+            await self._dialogue.prepare(self._settings, time.monotonic() + 1)
+
+    async def _run(self) -> None:
+        while True:
+            work = await self._next_work()
+            try:
+                await self._do(work)
+            except Exception:
+                logger.exception("A step of the model failed")
+                if response := self._response:
+                    self._dialogue.interrupt()
+                    self._end(response, Ending.FAILED, "The model failed during this response.")
+
+    async def _next_work(self) -> Work | None:
+        """None means that the settings changed."""
+        while True:
+            self._awake.clear()
+            if self._dialogue.is_interrupted:
+                self._dialogue.end_speech()
+            await self._outbox.wait_for_room()
+            if not self._is_prepared:
+                return None
+            if work := self._intake.take():
+                return work
+            due_s = self._response.plays_until_s if self._response else None
+            wait_s = None if due_s is None else due_s - LEAD_S - time.monotonic()
+            if wait_s is not None and wait_s <= 0:
+                return Unit(silence(UNIT_SAMPLES), time.monotonic())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await self._awake.wait()
+
+    async def _do(self, work: Work | None) -> None:
+        response = self._response
+        match work:
+            case None:
+                await self._prepare()
+            case Typed(role, text):
+                await self._dialogue.add_message(role, text, self._settings, time.monotonic() + 1)
+            case Start(response_id) if response and response.id == response_id:
+                response.plays_until_s = time.monotonic()
+                if not response.units:  # else the model has begun to answer by itself
+                    self._dialogue.policy.request_start()
+            case Unit():
+                await self._run_unit(work, response)
+
+    async def _run_unit(self, unit: Unit, response: _Response | None) -> None:
+        dialogue, index = self._dialogue, self._dialogue.unit_index
+        is_reading = dialogue.policy.start_owed and not response
+        if response:
+            settings, budget = response.settings, response.token_budget
+        else:
+            settings, budget = self._settings, self._settings.max_output_tokens
+        outcome = await dialogue.run_unit(unit, settings, budget)
+
+        if dialogue.is_interrupted:
+            outcome = Outcome()
+        elif not outcome.is_listen:
+            self._say(self._response or self._begin_response(settings, is_reading), outcome)
+        elif (response := self._response) and response.units:  # made to listen in mid-turn
+            self._end(response, Ending.TURN_DETECTED)
+        latency_s = time.monotonic() - unit.arrived_s
+        self._outbox.put_nowait(
+            outputs.UnitEnded(index, outcome.is_listen, outcome.text, outcome.ends_turn, latency_s)
+        )
+        await dialogue.slide_window(unit.deadline_s + 1)
+
+    def _begin_response(self, settings: Settings, is_reading: bool) -> _Response:
+        self._response = _Response(new_id("resp"), settings)
+        if is_reading and isinstance(settings.opening, ReadAloud):
+            self._response.max_units = round(budget_s(settings.opening.text))
+        self._outbox.put_nowait(outputs.Started(self._response.id))
+        return self._response
+
+    def _say(self, response: _Response, outcome: Outcome) -> None:
+        response.units += 1
+        response.tokens += len(outcome.words)
+        if outcome.text:
+            self._outbox.put_nowait(outputs.Text(response.id, outcome.text, len(outcome.samples)))
+        if len(outcome.samples):
+            self._outbox.put_nowait(outputs.Audio(response.id, outcome.samples))
+        if response.plays_until_s is not None:
+            begins_s = max(response.plays_until_s, time.monotonic())
+            response.plays_until_s = begins_s + len(outcome.samples) / OUTPUT_RATE_HZ
+        if outcome.ends_turn:
+            self._end(
+                response, Ending.MAX_OUTPUT_TOKENS if outcome.is_cut_short else Ending.COMPLETED
+            )
+
+    def _end(self, response: _Response, ending: Ending, error: str | None = None) -> None:
+        self._response = None
+        context_tokens = len(self._dialogue.context.tokens)
+        self._outbox.put_nowait(Ended(response.id, ending, error, context_tokens, response.tokens))
+
+    async def _transcribe(self, item_id: str, samples: Samples, options: Transcription) -> None:
+        assert self._shared.transcriber is not None
+        try:
+            text = await self._shared.transcriber.transcribe(samples, options)
+        except Exception:
+            logger.exception("Transcription failed")
+            await self._outbox.put(outputs.TranscriptFailed(item_id, "Transcription failed."))
+        else:
+            await self._outbox.put(outputs.Transcript(item_id, text))
+
+    def _respond_aside(self, request: ResponseRequest) -> None:
+        """An out-of-band response must leave this cache alone, so it takes a session of its own."""
+        settings = replace(request.settings, opening=None, duplex=Duplex())
+        aside = MiniCpmConversation(self._shared, settings)
+        try:
+            for item in request.items:
+                aside.tell(item)
+            aside.respond(ResponseRequest(request.response_id, settings, ()))
+        except Refused:
+            aside._leave()
+            raise
+        task = self._asides[request.response_id] = self._spawn(self._relay(aside))
+        task.add_done_callback(lambda _: self._asides.pop(request.response_id))
+        task.add_done_callback(lambda _: aside._leave())  # also if it is cancelled before it begins
+
+    async def _relay(self, aside: "MiniCpmConversation") -> None:
+        await aside.start()
+        output = None
+        while not isinstance(output, Ended):
+            output = await aside.next_output()
+            if not isinstance(output, outputs.UnitEnded):
+                await self._outbox.put(output)

@@ -1,0 +1,274 @@
+"""One session's units, as straight-line logic: hear a second, decide, and speak."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.core.settings import Instructions, Script, Settings
+from omni_duplex.core.turns import Kind, Opening, Phase, TurnPolicy
+from omni_duplex.engine.draws import fresh_seed, noise_key
+from omni_duplex.engine.feeding import Embedded, Token, embedded
+from omni_duplex.models.minicpmo import prompt, thinker
+from omni_duplex.models.minicpmo.audio_encoder import AudioStream
+from omni_duplex.models.minicpmo.context import Context
+from omni_duplex.models.minicpmo.images import Tile
+from omni_duplex.models.minicpmo.speaking import Delivery, Turn
+from omni_duplex.models.minicpmo.stages import Seat, Stages
+from omni_duplex.models.minicpmo.talker import Cue
+from omni_duplex.models.minicpmo.voices import VoicePrompt
+
+MAX_UNIT_CHARACTERS = 28  # more than a second of speech can say
+_CLOSING_TOKENS = 3  # at most: the turn's end, a terminator and the unit's end
+
+
+@dataclass
+class Unit:
+    samples: Samples
+    arrived_s: float
+    has_speech: bool = False
+    force_listen: bool = False
+    frames: Sequence[Sequence[Tile]] = ()  # each its overview, then its slices
+
+    @property
+    def deadline_s(self) -> float:
+        return self.arrived_s + 1
+
+
+@dataclass
+class Outcome:
+    is_listen: bool = True
+    ends_turn: bool = False
+    is_cut_short: bool = False  # by its budget
+    text: str = ""
+    samples: Samples = field(default_factory=lambda: silence(0))
+    words: list[Cue] = field(default_factory=list)  # every token but the first and the terminator
+
+
+class Dialogue:
+    """Call one coroutine at a time; `interrupt` may come at any moment."""
+
+    def __init__(self, stages: Stages, seat: Seat, settings: Settings) -> None:
+        self.policy = TurnPolicy(settings.duplex, settings.opening)
+        self.unit_index = 0
+        self.history: deque[int] = deque(maxlen=thinker.REPETITION_WINDOW)
+        self.audio = AudioStream(stages.audio, seat.audio)
+        marker = stages.tokens.encode(prompt.MEMORY_MARKER)
+        self.context = Context(
+            stages.scheduler, stages.thinker, seat.thinker, stages.max_context, marker
+        )
+        self._stages = stages
+        self._tokens = stages.tokens
+        self._duplex = settings.duplex
+        self._opening = settings.opening
+        self._seed = fresh_seed(None)
+        self._prompted: tuple[Instructions | None, str | None] | None = None
+        self._voice: VoicePrompt
+        self._turn: Turn | None = None
+        self._is_interrupted = False
+
+    async def prepare(self, settings: Settings, deadline_s: float) -> None:
+        """Do ahead of the first unit what would otherwise delay it."""
+        await self._follow(settings)
+        await self.context.make_room(0, deadline_s)
+        await self.context.feed(None, deadline_s)
+        if settings.speaks:
+            rehearsal = Turn(self._stages.speech, Delivery(self._voice))
+            try:
+                rehearsal.stop_waiting()
+                await rehearsal.begin(deadline_s)
+            finally:
+                rehearsal.close()
+
+    async def add_message(
+        self, role: str, text: str, settings: Settings, deadline_s: float
+    ) -> None:
+        await self._follow(settings)
+        tokens = prompt.message(self._tokens, role, text)
+        await self.context.make_room(len(tokens), deadline_s)
+        self.context.tokens += tokens
+        self.context.close_segment()
+        if role == "user":
+            self.policy.note_text()
+
+    def interrupt(self) -> None:
+        """Stop speaking. A unit under way ends early, and the next one closes the turn."""
+        self._is_interrupted = True
+        self.policy.withdraw()
+        if self._turn:
+            self._turn.stop_waiting()
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._is_interrupted
+
+    def end_speech(self) -> None:
+        """Give back the turn's memory. Not while a unit is under way."""
+        if self._turn:
+            self._turn.close()
+            self._turn = None
+
+    async def run_unit(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
+        """If this raises, the unit is forgotten and the next one rebuilds the cache."""
+        try:
+            outcome = await self._think(unit, settings, token_budget)
+            if not outcome.is_listen and settings.speaks:
+                outcome.samples = await self._speak(outcome, unit, settings)
+        except Exception:
+            self.context.drop_open_segment()
+            self.context.forget_cache()
+            self.interrupt()
+            raise
+        finally:
+            self.unit_index += 1
+        if outcome.is_listen or outcome.ends_turn:
+            self.end_speech()
+        return outcome
+
+    async def slide_window(self, deadline_s: float) -> None:
+        await self.context.apply(self._duplex.window, deadline_s)
+
+    async def _follow(self, settings: Settings) -> None:
+        """New instructions or a new voice replace the prompt, and the units are read again."""
+        clip = settings.voice.reference
+        wanted = settings.instructions, clip.digest if clip else None
+        if wanted != self._prompted:
+            self._voice = await self._stages.voices.get(clip)
+            reference = self._voice.reference if clip else ()
+            self.context.set_prompt(
+                prompt.duplex_prompt(self._tokens, settings.instructions, reference, self._opening)
+            )
+            self._prompted = wanted
+
+    async def _think(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
+        tokens, context, script = self._tokens, self.context, self._duplex.script
+        must_close = self._is_interrupted and self.policy.phase is Phase.SPEAKING
+        self._is_interrupted = False
+        opening = self.policy.begin_unit(
+            has_speech=unit.has_speech,
+            has_frame=bool(unit.frames),
+            force_listen=unit.force_listen or must_close,
+        )
+        await self._follow(settings)
+        heard = await self._perceive(unit)
+        room = len(heard) + self._duplex.max_tokens_per_unit + _CLOSING_TOKENS
+        await context.make_room(room, unit.deadline_s)
+        context.tokens += heard
+
+        outcome = Outcome()
+        if must_close or (opening is Opening.LISTEN and not script):
+            if self.policy.phase is Phase.SPEAKING:
+                self._commit(tokens.turn_eos)
+            self._commit(tokens.listen)
+            await context.feed(None, unit.deadline_s)
+        else:
+            scripted = self._scripted_tokens(script) if script else None
+            outcome = await self._generate(opening, unit, settings, token_budget, scripted)
+        context.tokens.append(tokens.unit_end)
+        said = [word.table_row for word in outcome.words]
+        context.close_segment([token for token in said if token not in tokens.special])
+        outcome.text = tokens.decode(said)
+        return outcome
+
+    async def _perceive(self, unit: Unit) -> list[Token]:
+        stages, control = self._stages, self._tokens.id
+        heard: list[Token] = [self._tokens.unit]
+        for tiles in unit.frames:
+            seen = (stages.scheduler.submit(stages.vision, tile, unit.deadline_s) for tile in tiles)
+            for index, rows in enumerate(await asyncio.gather(*seen)):
+                tag = "slice" if index else "image"
+                heard += [control(f"<{tag}>"), *embedded(rows), control(f"</{tag}>")]
+        audio = await self.audio.encode(stages.scheduler, unit.samples, unit.deadline_s)
+        return heard + embedded(audio)
+
+    async def _generate(
+        self,
+        opening: Opening,
+        unit: Unit,
+        settings: Settings,
+        token_budget: int | None,
+        scripted: Sequence[int] | None,
+    ) -> Outcome:
+        """Sample up to the terminator, which is committed but left for the next unit to feed."""
+        tokens, outcome = self._tokens, Outcome(is_listen=self.policy.phase is Phase.LISTENING)
+        said: list[int] = []  # this unit's tokens so far
+        if opening is Opening.START and not scripted:
+            said.append(self._commit(tokens.speak))
+        while True:
+            is_open = self.policy.phase is Phase.SPEAKING
+            is_spent = token_budget is not None and len(said) > token_budget
+            is_full = len(said) >= self._duplex.max_tokens_per_unit - 1
+            key = noise_key(self._seed_of(settings), "thinker", self.unit_index, len(said))
+            step = thinker.next_step(
+                tokens, settings.sampling, self.history, self._duplex.listen_prob_scale, key
+            )
+            fed = await self.context.feed(None if is_spent or is_full else step, unit.deadline_s)
+            assert fed is not None
+            if len(said) > 1:
+                outcome.words.append(Cue(said[-1], Embedded(fed.hidden, len(fed.hidden) - 1)))
+
+            drawn = None
+            if is_spent and is_open:
+                token, outcome.is_cut_short = tokens.turn_eos, True
+            elif is_spent or is_full or self._is_interrupted:
+                token = tokens.chunk_eos
+            elif scripted:
+                token = scripted[len(said)]
+            else:
+                token, drawn = self._accept(fed.proposal, said)
+            self._commit(token, drawn)
+            if tokens.kind(token) in (Kind.LISTEN, Kind.END_UNIT):
+                outcome.is_listen &= not said
+                outcome.ends_turn = said[-1:] == [tokens.turn_eos]
+                return outcome
+            said.append(token)
+
+    def _accept(self, proposal: int, said: Sequence[int]) -> tuple[int, int | None]:
+        """The token that a proposal becomes, and what the repetition history is to remember."""
+        tokens = self._tokens
+        kind = tokens.kind(proposal)
+        if proposal == tokens.chunk_eos:  # only the first draw gives this, and it has no history
+            return proposal, None
+        if self.policy.admit(kind) is not kind:
+            return tokens.tts_bos, proposal
+        is_text = bool(said) and kind is Kind.CONTENT
+        if is_text and len(tokens.decode([*said[1:], proposal])) >= MAX_UNIT_CHARACTERS:
+            return tokens.chunk_eos, None
+        return proposal, proposal
+
+    def _commit(self, token: int, drawn: int | None = None) -> int:
+        """The only way that a generated token changes the session."""
+        self.policy.commit(self._tokens.kind(token))
+        self.context.tokens.append(token)
+        if drawn is not None:
+            self.history.append(drawn)
+        return token
+
+    async def _speak(self, outcome: Outcome, unit: Unit, settings: Settings) -> Samples:
+        if self._is_interrupted:
+            return silence(0)
+        is_first = self._turn is None
+        if self._turn is None:
+            seed = noise_key(self._seed_of(settings), self.unit_index)
+            temperature = settings.sampling.talker_temperature
+            delivery = Delivery(self._voice, settings.voice.speed, temperature, seed)
+            self._turn = Turn(self._stages.speech, delivery)
+            if not await self._turn.begin(unit.deadline_s):
+                return silence(0)
+        may_end = (is_first or outcome.ends_turn) and not self._duplex.script
+        codes = await self._turn.speak_unit(outcome.words, unit.deadline_s, may_end=may_end)
+        if self.is_interrupted:
+            return silence(0)
+        return await self._turn.sound(codes, unit.deadline_s, ends=outcome.ends_turn)
+
+    def _seed_of(self, settings: Settings) -> int:
+        return self._seed if settings.sampling.seed is None else settings.sampling.seed
+
+    def _scripted_tokens(self, script: Script) -> list[int]:
+        tokens, cycle = self._tokens, script.listen_units + script.speak_units
+        place = (script.offset_units + self.unit_index) % cycle
+        if place < script.listen_units:
+            return [tokens.listen]
+        words = tokens.encode("a") * script.tokens_per_unit
+        return [tokens.speak, *words, *[tokens.turn_eos] * (place == cycle - 1), tokens.chunk_eos]

@@ -1,0 +1,167 @@
+"""One spoken turn: cues to codes on the Talker, and codes to audio on Code2Wav."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from omni_duplex.audio.tempo import Tempo
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.engine.draws import noise_key
+from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.models.minicpmo import talker
+from omni_duplex.models.minicpmo.code2wav import SILENCE_CODE, Carried, Chunk, Code2WavStage
+from omni_duplex.models.minicpmo.conformer import LOOK_AHEAD
+from omni_duplex.models.minicpmo.flow_cache import CHUNK_CODES, FlowCache
+from omni_duplex.models.minicpmo.speech_memory import TALKER_STARTING_TOKENS, Lease, SpeechMemory
+from omni_duplex.models.minicpmo.talker import DRAWS, Cue, TalkerStage, Utterance
+from omni_duplex.models.minicpmo.voices import VoicePrompt
+
+_EAGER_CHUNK_CODES = 5  # enough for a turn's first audio
+_READING_BLOCKED_DRAWS = 50
+
+
+@dataclass(frozen=True)
+class SpeechStages:
+    scheduler: Scheduler
+    talker: TalkerStage
+    code2wav: Code2WavStage
+    memory: SpeechMemory
+
+
+@dataclass(frozen=True)
+class Delivery:
+    voice: VoicePrompt
+    speed: float = 1
+    temperature: float | None = None
+    seed: int = 0
+
+
+class Turn:
+    """`begin`, then codes from `speak_unit` or `read_on` to `sound`, and always `close`."""
+
+    def __init__(
+        self, stages: SpeechStages, delivery: Delivery, talker_tokens: int = TALKER_STARTING_TOKENS
+    ) -> None:
+        self._stages = stages
+        self._talker = stages.talker.talker
+        self._delivery = delivery
+        self._tempo = Tempo(delivery.speed, OUTPUT_RATE_HZ)
+        self._claim = stages.memory.claim(delivery.voice, talker_tokens)
+        self._lease: Lease
+        self._cache: FlowCache
+        self._carried: Carried
+        self._position = 0  # in the Talker's cache
+        self._previous: list[Cue] = []  # the last unit's cues and codes
+        self._read: list[int] = []
+        self._queued = [SILENCE_CODE] * LOOK_AHEAD
+        self._utterances = 0
+        self._chunks = 0
+
+    async def begin(self, deadline_s: float) -> bool:
+        """Wait for memory. False if `stop_waiting` came first."""
+        if (lease := await self._claim) is None:
+            return False
+        voice, prompt = lease.voice, self._delivery.voice
+        if voice.carried is None:
+            prepare = partial(self._prepare_voice, lease, prompt)
+            await self._stages.scheduler.call(prepare, deadline_s)
+        assert voice.carried is not None
+        self._lease, self._cache, self._carried = lease, voice.cache, voice.carried
+        return True
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._claim.done()
+
+    def stop_waiting(self) -> None:
+        if self.is_waiting:
+            self._stages.memory.release(self._claim)
+
+    def close(self) -> None:
+        """Call once, and never while one of this turn's items is waiting in the scheduler."""
+        self._stages.memory.release(self._claim)
+
+    async def speak_unit(
+        self, words: Sequence[Cue], deadline_s: float, *, may_end: bool
+    ) -> list[int]:
+        """A duplex unit's codes. The last draw is dropped and never fed."""
+        cues = own_cues = [*words, self._talker.audio_bos]
+        end = self._position + len(cues) + DRAWS
+        limit = self._talker.decoder.config.max_positions
+        if end > limit or not self._stages.memory.grow_talker(self._lease, end):
+            # Start over from the last unit, which always fits, so that the voice carries on.
+            self._position, cues = 0, [*self._previous, *cues]
+        drawn = await self._draw(cues, deadline_s, 0 if may_end else DRAWS, DRAWS, [])
+        codes = drawn[: DRAWS - 1]
+        self._position += len(cues) + len(codes)
+        self._previous = [*own_cues, *map(self._talker.cue_code, codes)]
+        return codes
+
+    async def read_on(self, words: Sequence[Cue], deadline_s: float) -> list[int]:
+        """The next codes of ordinary text to speech; fewer than `DRAWS` at its end."""
+        cues = [*words, self._talker.text_eos, self._talker.audio_bos]
+        if count := len(self._read):
+            cues = [self._talker.cue_code(self._read[-1])]
+        blocked = _READING_BLOCKED_DRAWS - count
+        codes = await self._draw(cues, deadline_s, blocked, 0 if count else 1, self._read)
+        self._position += len(cues) + DRAWS - 1
+        self._read = self._read + codes
+        return codes
+
+    async def sound(self, codes: Sequence[int], deadline_s: float, *, ends: bool) -> Samples:
+        """Queue `codes` and return the audio that is ready, with no padding."""
+        is_eager = self._utterances == 1
+        enough = LOOK_AHEAD + (_EAGER_CHUNK_CODES if is_eager else CHUNK_CODES)
+        self._queued += codes
+        pieces = [silence(0)]
+        while len(self._queued) >= enough:
+            count = min(CHUNK_CODES, len(self._queued) - LOOK_AHEAD)
+            pieces.append(await self._decode(count, deadline_s, is_last=False))
+        if ends:
+            pieces.append(await self._decode(len(self._queued), deadline_s, is_last=True))
+        return self._tempo.process(np.concatenate(pieces), last=ends)
+
+    def _prepare_voice(self, lease: Lease, prompt: VoicePrompt) -> None:
+        # Checked again on the device's thread, where turns that began together take turns.
+        if lease.voice.carried is None:
+            codes, speaker = prompt.identity
+            prepare = self._stages.code2wav.prepare_voice
+            lease.voice.carried = prepare(codes, prompt.mel, speaker, lease.voice.cache)
+
+    async def _draw(
+        self, cues: list[Cue], deadline_s: float, blocked: int, unfiltered: int, history: list[int]
+    ) -> list[int]:
+        """The codes drawn before any end code."""
+        temperature = self._delivery.temperature
+        utterance = Utterance(
+            self._lease.talker_pages,
+            self._position,
+            cues,
+            talker.TEMPERATURE if temperature is None else temperature,
+            noise_key(self._delivery.seed, "talker", self._utterances),
+            blocked,
+            unfiltered,
+            history,
+        )
+        drawn = await self._stages.scheduler.submit(self._stages.talker, utterance, deadline_s)
+        self._utterances += 1
+        return drawn[: [*drawn, self._talker.end_code].index(self._talker.end_code)]
+
+    async def _decode(self, count: int, deadline_s: float, *, is_last: bool) -> Samples:
+        chunk = Chunk(
+            self._queued[: count + LOOK_AHEAD],
+            self._cache,
+            self._cache.free(self._lease.slots, count),
+            self._carried,
+            is_first=not self._chunks,
+            is_last=is_last,
+            noise_key=noise_key(self._delivery.seed, "source", self._chunks),
+        )
+        sounded = await self._stages.scheduler.submit(self._stages.code2wav, chunk, deadline_s)
+        self._cache = self._cache.extended(chunk.slots, len(self._delivery.voice.mel))
+        self._carried = sounded.carried
+        self._chunks += 1
+        del self._queued[:count]
+        return sounded.samples

@@ -1,0 +1,109 @@
+"""The memory that a turn holds while it speaks. When more turns want it than fit, the latest wait.
+
+A turn takes at its start all that it needs to reach its end, so one that has begun never stalls.
+"""
+
+import asyncio
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from omni_duplex.engine.pages import Ints, PageAllocator
+from omni_duplex.models.minicpmo.code2wav import Carried
+from omni_duplex.models.minicpmo.conformer import FRAMES_PER_CODE
+from omni_duplex.models.minicpmo.flow_cache import FlowCache, turn_slots
+from omni_duplex.models.minicpmo.voices import VoicePrompt
+
+TALKER_STARTING_TOKENS = 128
+# A turn grows its Talker context only while this much stays free for others to start with.
+_TALKER_SPARE_TOKENS = 4 * TALKER_STARTING_TOKENS
+
+
+@dataclass
+class ResidentVoice:
+    """A voice's flow caches, shared by all turns in that voice."""
+
+    cache: FlowCache
+    carried: Carried | None = None  # None until the first of those turns has filled the caches
+    users: int = 0
+
+
+@dataclass
+class Lease:
+    voice: ResidentVoice
+    slots: Ints
+    talker_pages: Ints
+
+
+@dataclass
+class _Claim:
+    voice: VoicePrompt
+    talker_tokens: int
+    granted: asyncio.Future[Lease | None]
+
+
+class SpeechMemory:
+    def __init__(self, slots: PageAllocator, talker: PageAllocator) -> None:
+        self._slots = slots
+        self._talker = talker
+        self._voices: OrderedDict[str, ResidentVoice] = OrderedDict()  # least recently used first
+        self._claims: deque[_Claim] = deque()  # at most one per admitted session or request
+
+    @property
+    def used_ratio(self) -> float:
+        """Of the flow's slots. Idle voices count as free, as they give way to any turn."""
+        return self._slots.used_ratio - self._idle_slots() / self._slots.page_count
+
+    def claim(self, voice: VoicePrompt, talker_tokens: int) -> asyncio.Future[Lease | None]:
+        """Done at once if there is room. Hand it to `release` whatever has become of it."""
+        claim = _Claim(voice, talker_tokens, asyncio.get_running_loop().create_future())
+        self._claims.append(claim)
+        self._grant()
+        return claim.granted
+
+    def release(self, granted: asyncio.Future[Lease | None]) -> None:
+        if not granted.done():
+            granted.set_result(None)
+        elif not granted.cancelled() and (lease := granted.result()):
+            lease.voice.users -= 1
+            self._slots.give_back(lease.slots)
+            self._talker.give_back(lease.talker_pages)
+        self._grant()
+
+    def grow_talker(self, lease: Lease, tokens: int) -> bool:
+        """Try to make the lease's Talker pages hold `tokens`."""
+        missing = tokens - len(lease.talker_pages) * self._talker.page_size
+        if missing <= 0:
+            return True
+        if not self._talker.has_room(missing + _TALKER_SPARE_TOKENS):
+            return False
+        lease.talker_pages = np.concatenate([lease.talker_pages, self._talker.take(missing)])
+        return True
+
+    def _grant(self) -> None:
+        self._claims = deque(claim for claim in self._claims if not claim.granted.done())
+        while self._claims and (lease := self._lease(self._claims[0])):
+            self._claims.popleft().granted.set_result(lease)
+
+    def _lease(self, claim: _Claim) -> Lease | None:
+        digest, frames = claim.voice.digest, len(claim.voice.mel)
+        needed = turn_slots(frames) + (0 if digest in self._voices else frames)
+        has_slots = self._slots.has_room(needed - self._idle_slots(but=digest))
+        if not (has_slots and self._talker.has_room(claim.talker_tokens)):
+            return None
+        for other, voice in list(self._voices.items()):
+            if not self._slots.has_room(needed) and not voice.users and other != digest:
+                self._slots.give_back(self._voices.pop(other).cache.mel)
+        if digest not in self._voices:
+            slots = self._slots.take(frames)
+            cache = FlowCache(slots[: frames // FRAMES_PER_CODE], slots, slots)
+            self._voices[digest] = ResidentVoice(cache)
+        self._voices.move_to_end(digest)
+        self._voices[digest].users += 1
+        own = self._slots.take(turn_slots(frames))
+        return Lease(self._voices[digest], own, self._talker.take(claim.talker_tokens))
+
+    def _idle_slots(self, but: str | None = None) -> int:
+        idle = (each for digest, each in self._voices.items() if not each.users and digest != but)
+        return sum(len(voice.cache.mel) for voice in idle)

@@ -1,0 +1,116 @@
+"""Everything that sessions share: the batched stages, their pools, and the voices."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from omni_duplex.core.errors import Exhausted
+from omni_duplex.core.pcm import Samples
+from omni_duplex.core.settings import ReferenceClip
+from omni_duplex.engine.feeding import FeedStage
+from omni_duplex.engine.pages import Ints, PageAllocator, PagePool
+from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.models.minicpmo.audio_encoder import AudioStage
+from omni_duplex.models.minicpmo.capacity import READING_CONTEXT, Capacity, Costs
+from omni_duplex.models.minicpmo.code2wav import Code2WavStage
+from omni_duplex.models.minicpmo.config import Config
+from omni_duplex.models.minicpmo.networks import Networks
+from omni_duplex.models.minicpmo.speaking import SpeechStages
+from omni_duplex.models.minicpmo.speech_memory import SpeechMemory
+from omni_duplex.models.minicpmo.talker import TalkerStage
+from omni_duplex.models.minicpmo.thinker import TwoDraws
+from omni_duplex.models.minicpmo.tokens import Tokens
+from omni_duplex.models.minicpmo.voices import Identity, Voices
+
+
+def measure_costs(networks: Networks) -> Costs:
+    page_size, audio = networks.thinker.platform.page_size, networks.audio
+    audio_frames = audio.max_cached + -audio.max_cached % page_size
+    return Costs(
+        thinker_token=networks.thinker.cache_shape.token_bytes,
+        audio_cache=audio_frames * audio.cache_shape.token_bytes,
+        talker_token=networks.talker.decoder.cache_shape.token_bytes,
+        flow_slot=networks.code2wav.slot_bytes,
+        page_size=page_size,
+        thinker_positions=networks.thinker.config.max_positions,
+        talker_positions=networks.talker.decoder.config.max_positions,
+    )
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A session's pages. It owns them from admission, so it can never run out."""
+
+    thinker: Ints
+    audio: Ints
+
+
+class Stages:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        config: Config,
+        networks: Networks,
+        capacity: Capacity,
+        tokens: Tokens,
+        identify: Callable[[Samples], Identity],
+        default_voice: ReferenceClip,
+    ) -> None:
+        platform, sessions = scheduler.platform, capacity.sessions
+        self.scheduler = scheduler
+        self.config = config
+        self.tokens = tokens
+        self.max_sessions = sessions
+        self.max_context = capacity.context
+        self._seated = 0
+
+        session_tokens = capacity.context + -capacity.context % platform.page_size
+        thinker_tokens = sessions * session_tokens + READING_CONTEXT
+        self.thinker = FeedStage(
+            "thinker",
+            networks.thinker,
+            networks.vocabulary,
+            PagePool(networks.thinker.cache_shape, thinker_tokens, platform),
+            max_rows=min(sessions, 64),
+            max_context=max(capacity.context, READING_CONTEXT),
+            sample=TwoDraws(platform, tokens, config.vocabulary),
+        )
+        self.reading_pages = self.thinker.pool.take(READING_CONTEXT)
+        self.reading_lock = asyncio.Lock()
+        self.audio = AudioStage(networks.audio, sessions)
+        self.vision = networks.vision
+        self.voices = Voices(scheduler, self.audio, identify, default_voice)
+
+        talker_shape = networks.talker.decoder.cache_shape
+        talker_pool = PagePool(talker_shape, capacity.talker_tokens, platform)
+        self.speech = SpeechStages(
+            scheduler,
+            TalkerStage(networks.talker, talker_pool, sessions),
+            Code2WavStage(networks.code2wav, capacity.flow_slots, sessions),
+            SpeechMemory(PageAllocator(capacity.flow_slots, 1), talker_pool),
+        )
+
+    def warm_up(self) -> None:
+        speech = self.speech
+        for stage in (speech.code2wav, self.thinker, speech.talker, self.audio, self.vision):
+            self.scheduler.call_now(stage.warm_up)
+
+    def take_seat(self) -> Seat:
+        if self._seated >= self.max_sessions:
+            raise Exhausted(f"All {self.max_sessions} sessions are in use.")
+        self._seated += 1
+        audio_pages = self.audio.pool.take(self.audio.encoder.max_cached)
+        return Seat(self.thinker.pool.take(self.max_context), audio_pages)
+
+    def leave_seat(self, seat: Seat) -> None:
+        self._seated -= 1
+        self.thinker.pool.give_back(seat.thinker)
+        self.audio.pool.give_back(seat.audio)
+
+    def used_ratios(self) -> dict[str, float]:
+        return {
+            "thinker": self.thinker.pool.used_ratio,
+            "audio_encoder": self.audio.pool.used_ratio,
+            "talker": self.speech.talker.pool.used_ratio,
+            "flow": self.speech.memory.used_ratio,
+        }

@@ -1,0 +1,242 @@
+"""The tiny MiniCPM-o checkpoint, and replays of what the authors' code computed on it.
+
+A replay drives a real `Dialogue` and watches the work items that pass through the scheduler.
+"""
+
+import contextvars
+import json
+import time
+import wave
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from omni_duplex.core import settings as core
+from omni_duplex.engine.feeding import Feed, look_up
+from omni_duplex.models.minicpmo import images
+from omni_duplex.models.minicpmo.code2wav import CARRIED_SAMPLES, Chunk
+from omni_duplex.models.minicpmo.dialogue import Dialogue, Unit
+from omni_duplex.models.minicpmo.model import MiniCpm
+from omni_duplex.models.minicpmo.talker import Utterance
+from omni_duplex.models.minicpmo.voices import Identity
+from omni_duplex.models.options import ModelOptions
+from tests.support.marks import hardware_marks
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TINY, TRACES = FIXTURES / "minicpmo-tiny", FIXTURES / "minicpmo-traces"
+LAYOUT = FIXTURES / "minicpmo-layout"  # the full-size model's configuration, without weights
+RUNS = sorted(path.stem for path in TRACES.glob("*.json") if path.stem[:6] in ("duplex", "window"))
+GREEDY = core.Sampling(temperature=0, talker_temperature=0)
+
+PLATFORMS = [
+    pytest.param("cpu", marks=pytest.mark.cpu),
+    pytest.param("cuda", marks=hardware_marks(res={"cuda": ["H100", "H800", "B200"]}, num_cards=1)),
+    pytest.param("npu", marks=hardware_marks(res={"npu": "A3"}, num_cards=1)),
+]
+
+# The largest absolute differences that the traces' README allows in float32.
+MEL, AUDIO, IMAGE, LOGITS, HIDDEN = 5e-4, 3e-4, 2e-4, 2e-3, 3e-4
+CONDITION, TALKER_LOGITS, FLOW_MEL, PITCH, WAVEFORM = 1e-4, 5e-4, 2e-4, 5e-3, 5e-3
+
+_watched = contextvars.ContextVar("watched", default=None)
+
+
+@cache
+def tiny_model(platform="cpu"):
+    """Loaded once per process and never closed."""
+    return load_tiny(platform)
+
+
+def load_tiny(platform="cpu", **options):
+    """With the traces' noise: their table for the flow, and none for the vocoder."""
+    options = {"dtype": "float32", "max_sessions": 12, "max_context": 2048, **options}
+    model = MiniCpm(ModelOptions(str(TINY), platform, **options))
+    networks, scheduler = model.stages.speech.code2wav.networks, model.stages.scheduler
+    noise = arrays("code2wav")["flow_noise"].T
+    networks.flow_noise[: len(noise)] = noise
+    networks.source_noise.zero_()
+    submit = scheduler.submit
+
+    async def watching_submit(stage, item, deadline_s):
+        result = await submit(stage, item, deadline_s)
+        if (log := _watched.get()) is not None:
+            log.append((item, result))
+        return result
+
+    scheduler.submit = watching_submit
+    return model
+
+
+def watch():
+    """A list that receives (item, result) for all work that this task submits from now on."""
+    _watched.set(log := [])
+    return log
+
+
+def of_kind(log, kind):
+    return [(item, result) for item, result in log if isinstance(item, kind)]
+
+
+@cache
+def arrays(name):
+    return load_file(TRACES / f"{name}.safetensors")
+
+
+def record(name):
+    return json.loads((TRACES / f"{name}.json").read_text())
+
+
+@cache
+def speech():
+    with wave.open(str(TRACES / "inputs/speech.wav")) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)
+
+
+def close_to(actual, expected, tolerance):
+    actual = torch.as_tensor(actual).float().cpu()
+    torch.testing.assert_close(actual, expected.float(), atol=tolerance, rtol=0)
+
+
+async def traced_voice(stages):
+    """The default clip with the traces' own prompt mel, which came from another resampler."""
+    stored, clip = arrays("voice"), replace(stages.voices.default, digest="traced")
+    prepared = await stages.voices.get(clip)
+    identity = Identity(stored["prompt_tokens"].tolist(), stored["speaker_embedding"])
+    object.__setattr__(prepared, "identity", identity)
+    object.__setattr__(prepared, "mel", stored["prompt_mel"])
+    return clip
+
+
+def trace_settings(trace, clip):
+    given, opening, window = trace["settings"], None, None
+    if text := given.get("seeded_text"):
+        opening = core.ReadAloud(text) if given.get("base_tts_prefix") else core.UserMessage(text)
+    if (limits := given.get("window", {})).get("sliding_window_mode") == "basic":
+        window = core.BasicWindow(
+            limits["basic_window_high_tokens"], limits["basic_window_low_tokens"]
+        )
+    elif limits:
+        window = core.ContextWindow(
+            limits["context_max_units"], limits["context_previous_max_tokens"]
+        )
+    return core.Settings(
+        instructions=core.Instructions(given["system_prompt"]),
+        opening=opening,
+        voice=core.Voice(reference=clip if given["reference_audio_in_prompt"] else None),
+        turn_detection=None,
+        sampling=GREEDY,
+        duplex=core.Duplex(
+            model_decides=True,
+            force_listen_count=given["force_listen_count"],
+            silence_gate=False,
+            max_tokens_per_unit=given["max_tokens_per_unit"],
+            window=window,
+        ),
+    )
+
+
+def trace_samples(trace, index):
+    start = trace["input"]["start_sample"] + 16000 * index
+    return speech()[start : start + 16000]
+
+
+def trace_frames(unit):
+    """Each frame's file and its slice limit."""
+    files, slices = unit.get("frames", []), unit.get("max_slice_nums")
+    slices = slices if isinstance(slices, list) else [slices] * len(files)
+    return [((TRACES / file).read_bytes(), n) for file, n in zip(files, slices, strict=True)]
+
+
+def plain_ids(tokens):
+    return [token if isinstance(token, int) else -1 for token in tokens]
+
+
+async def replay(model, name, pause=None):
+    """Run a duplex trace and assert everything that it recorded. `pause` is awaited per unit."""
+    stages, trace = model.stages, record(name)
+    settings, seat = trace_settings(trace, await traced_voice(stages)), stages.take_seat()
+    dialogue = Dialogue(stages, seat, settings)
+    dialogue.policy.start_owed = False  # the authors force no start, even behind the TTS prefix
+    try:
+        await dialogue.prepare(settings, time.monotonic())
+        assert plain_ids(dialogue.context.tokens) == [max(id_, -1) for id_ in trace["prompt_ids"]]
+        for expected in trace["units"]:
+            await _replay_unit(stages, dialogue, settings, name, trace, expected)
+            if pause:
+                await pause()
+        choices = [token for unit in trace["units"] for token in unit["sampler_choices"]]
+        assert list(dialogue.history) == [c for c in choices if c != stages.tokens.chunk_eos]
+    finally:
+        dialogue.end_speech()
+        stages.leave_seat(seat)
+
+
+async def _replay_unit(stages, dialogue, settings, name, trace, expected):
+    index, stored, log = expected["index"], arrays(name), watch()
+    frames = [images.cut_tiles(*frame, stages.config.vision) for frame in trace_frames(expected)]
+    unit = Unit(trace_samples(trace, index), time.monotonic(), frames=frames)
+    before = len(dialogue.context.tokens)
+    outcome = await dialogue.run_unit(unit, settings, None)
+
+    ids = [max(id_, -1) for id_ in expected["input_ids"] + expected["fed_ids"]]
+    assert plain_ids(dialogue.context.tokens[before:]) == ids, f"{name}, unit {index}"
+    got = outcome.is_listen, outcome.ends_turn, outcome.text
+    assert got == (expected["is_listen"], expected["end_of_turn"], expected["text"])
+
+    head, key = stages.thinker.vocabulary.head, f"u{index:02}"
+    feeds = of_kind(log, Feed)
+    logits = [head(fed.hidden[-1]) for feed, fed in feeds if feed.step]
+    # A forced unit feeds its listen token along with the audio.
+    first = logits[0] if logits else head(torch.cat([fed.hidden for _, fed in feeds])[-2])
+    close_to(first, stored["first_logits"][index], LOGITS)
+    if not outcome.is_listen:
+        close_to(torch.stack(logits), stored[f"{key}.step_logits"], LOGITS)
+        _check_speech(stages, expected, stored, key, log, outcome)
+
+    await dialogue.slide_window(time.monotonic())
+    assert len(dialogue.context.tokens) == expected["kv_length"]
+    if memory := expected.get("previous_ids"):
+        at = trace["prompt_ids"].index(stages.tokens.id("<|audio_end|>"))
+        assert dialogue.context.tokens[at : at + len(memory)] == memory
+
+
+def _check_speech(stages, expected, stored, key, log, outcome):
+    talker, wanted = stages.speech.talker.talker, expected["talker"]
+    ((utterance, drawn),) = of_kind(log, Utterance)
+    assert [word.table_row for word in outcome.words] == wanted["token_ids"]
+    assert utterance.start == wanted["start_position"]
+    assert bool(utterance.blocked_draws) == wanted["end_code_blocked"]
+    assert drawn[: len(wanted["sampled"])] == wanted["sampled"]
+    close_to(embed_cues(talker, utterance.cues), stored[f"{key}.talker_condition"], CONDITION)
+    if (hidden := stored.get(f"{key}.thinker_hidden")) is not None:
+        close_to(
+            torch.stack([word.hidden.rows[word.hidden.row] for word in outcome.words]),
+            hidden,
+            HIDDEN,
+        )
+
+    chunks = of_kind(log, Chunk)
+    padding = [CARRIED_SAMPLES * (chunk.is_first and not chunk.is_last) for chunk, _ in chunks]
+    assert [
+        {"codes": list(chunk.codes), "last": chunk.is_last, "samples": len(out.samples) + zeros}
+        for (chunk, out), zeros in zip(chunks, padding, strict=True)
+    ] == expected["code2wav_calls"]
+    if (pcm := stored.get(f"{key}.pcm")) is not None:
+        zeros = len(pcm) - len(outcome.samples)
+        assert not pcm[:zeros].any()
+        close_to(outcome.samples, pcm[zeros:] / 32767, WAVEFORM)
+
+
+def embed_cues(talker, cues):
+    device = talker.platform.device
+    hidden = look_up(
+        talker.platform, talker.no_hidden, [cue.hidden or 0 for cue in cues], len(cues)
+    )
+    rows = torch.tensor([cue.table_row for cue in cues], device=device)
+    has_hidden = torch.tensor([cue.hidden is not None for cue in cues], device=device)
+    return talker.embed_cues(rows, has_hidden, hidden)
