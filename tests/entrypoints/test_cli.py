@@ -43,6 +43,7 @@ SERVE_SCRIPTED = """
 import sys
 from omni_duplex.entrypoints.cli import main, serve
 from tests.support.scripted import ScriptedModel
+serve.import_torch = lambda: None
 serve.load_model = lambda options: ScriptedModel()
 sys.exit(main(["serve", "--port", "0", "--api-key", "sk-private", "--log-level", "debug"]))
 """

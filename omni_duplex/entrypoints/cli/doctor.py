@@ -8,9 +8,10 @@ from importlib import metadata
 
 from omni_duplex import __version__, platforms
 from omni_duplex.core.errors import SetupError
+from omni_duplex.platforms.torch_import import import_torch
 
 # Packages with native code can be installed and still fail to load.
-_NATIVE = ("torch", "numpy", "onnxruntime", "av", "soxr", "tokenizers")
+_NATIVE = ("numpy", "onnxruntime", "av", "soxr", "tokenizers")
 _EXTRAS = {
     "cascade": "the default model's voice",
     "bench": "plots and word error rates",
@@ -35,10 +36,11 @@ def _run(arguments: Namespace) -> int:
         missing = [name for name in _requirements(extra) if _version(name) is None]
         fix = f"not installed; for {purpose}: pip install 'omni-duplex[{extra}]'"
         _row(extra, fix if missing else "installed")
-    print("\nPlatforms")
-    for name, reason in platforms.survey().items():
-        _row(name, reason or "usable")
     try:
+        import_torch()
+        print("\nPlatforms")
+        for name, reason in platforms.survey().items():
+            _row(name, reason or "usable")
         chosen = platforms.select_platform(arguments.platform)
     except SetupError as error:
         print(f"\nCannot serve. {error}")

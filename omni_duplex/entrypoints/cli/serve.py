@@ -11,6 +11,7 @@ from contextlib import closing
 from omni_duplex.entrypoints.cli.flags import add_flags, add_limit_flags, deployment_of
 from omni_duplex.entrypoints.deployment import Deployment
 from omni_duplex.models import load_model
+from omni_duplex.platforms.torch_import import import_torch
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ def _run(arguments: Namespace) -> int:
             logger.warning("Anyone who can reach %s can use this server: set --api-key.", address)
         logger.info("Loading %s", deployment.model)
         with answering_not_ready(listener):
+            import_torch()
             model = load_model(deployment.model_options)
         with closing(model):
             access = Access(deployment.api_key, deployment.allowed_origins)

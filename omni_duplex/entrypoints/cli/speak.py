@@ -17,6 +17,7 @@ from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import has_speech
 from omni_duplex.entrypoints.cli.flags import add_flags, deployment_of
 from omni_duplex.models import load_model
+from omni_duplex.platforms.torch_import import import_torch
 
 if TYPE_CHECKING:
     from omni_duplex.audio.encoders import FileFormat
@@ -53,6 +54,7 @@ def _run(arguments: Namespace) -> int:
         raise SetupError(f"Cannot read {arguments.ref_audio}: {error.strerror}.") from None
     clip = None if clip_file is None else reference_clip(clip_file, str(arguments.ref_audio))
 
+    import_torch()
     with closing(load_model(options)) as model:
         if clip and not model.capabilities.clones_voices:
             raise SetupError(f"{model.name} cannot clone a voice. Leave out --ref-audio.")

@@ -37,8 +37,8 @@ def session_object(session_id: str, config: Config) -> Json:
     capabilities = config.service.model.capabilities
     values = config.options.model_dump() | _output_values(config)
     values["input_format"] = _format(config, config.input_format)
-    if not capabilities.transcribes:
-        values["transcription"] = None
+    transcription = config.options.transcription if capabilities.transcribes else None
+    values["transcription"] = transcription and transcription.model_dump(exclude_none=True)
     if detection := config.turn_detection:
         unused = _SERVER_VAD_ONLY if detection.type == "semantic_vad" else {"eagerness"}
         values["turn_detection"] = detection.model_dump(exclude=unused)
