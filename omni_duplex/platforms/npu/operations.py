@@ -107,7 +107,9 @@ class VendorOperations(Platform):
         table, spare_row = plan.page_table, self.uses_graphs or sum(plan.host.queries) < tokens
         if spare_row:
             table = functional.pad(table, (0, 0, 0, 1), value=SCRATCH_PAGE)
-        if page_size < _BLOCK:
+        # The operator also wants no more blocks read than the cache has, though rows share them.
+        blocks_read = sum(-(-length // _BLOCK) for length in plan.host.kv) + spare_row
+        if page_size < _BLOCK or blocks_read > len(cache.keys):
             if not self.uses_graphs:
                 table = table[:, : max(-(-max(plan.host.kv) // page_size), 1)]
             cache, table = _gather_blocks(cache, table)
@@ -170,7 +172,7 @@ def _attention_limits(queries: Tensor, kv_heads: int) -> dict[str, bool]:
 
 
 def _gather_blocks(cache: LayerCache, table: Tensor) -> tuple[LayerCache, Tensor]:
-    """Copy each row's small pages into consecutive blocks, and make the table of those."""
+    """Copy each row's pages into consecutive blocks, and make the table of those."""
     _, page_size, kv_heads, head_size = cache.keys.shape
     missing = -table.shape[1] % (_BLOCK // page_size)
     pages = functional.pad(table, (0, missing), value=SCRATCH_PAGE).flatten()

@@ -107,6 +107,7 @@ class Card:
     def __init__(self, torch_npu, monkeypatch):
         self.soc_version = 253
         self.calls = Counter()
+        self.attended = set()  # the layout, head size and dtype of each attention call
         self.library = torch.library.Library("npu", "IMPL")
         for name, kernel in KERNELS.items():
             self.library.impl(name, self._counted(name, kernel), "CPU")
@@ -135,6 +136,8 @@ class Card:
     def _counted(self, name, kernel):
         def run(*args, **kwargs):
             self.calls[name] += 1
+            if name == ATTENTION:
+                self.attended.add((kwargs.get("input_layout"), args[0].shape[-1], args[0].dtype))
             return kernel(*args, **kwargs)
 
         return run

@@ -85,6 +85,22 @@ def test_portable_attention_is_rerun_because_a_graph_would_freeze_it():
     assert Graph.replays == 0
 
 
+def test_rows_may_share_all_their_pages():
+    def attend(platform):
+        torch.manual_seed(0)
+        pool = PagePool(CacheShape(1, 2, 64, platform.dtype), 256, platform)
+        for half in pool.layers[0]:
+            half.flatten(0, 1)[platform.page_size :] = torch.randn(256, 2, 64)
+        pages = pool.take(256)
+        rows = [Row(pages, start, 50) for start in range(0, 250, 50)]
+        layout = pool.lay_out(rows, BatchShape(5, 250, 50, len(pages)), causal=False)
+        queries = torch.randn(250, 2, 64).half()
+        return platform.paged_attention(queries, pool.layers[0], Graphs(platform).plan(layout))
+
+    result, expected = (attend(select_platform(name, "float16")) for name in ("npu", "cpu"))
+    torch.testing.assert_close(result, expected, atol=2e-3, rtol=2e-3)
+
+
 def test_a_graph_over_two_plans_is_refused():
     platform = select_platform("npu", graphs=True)
     pool = PagePool(CacheShape(1, 1, 64, platform.dtype), 128, platform)
