@@ -11,9 +11,9 @@ import argparse
 import json
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from statistics import median
 
@@ -75,14 +75,13 @@ def maximal_frame(url: str, pattern: str, granularity: str) -> Iterator[None]:
     """Another client sends the largest legal frame, and takes its audio as fast as it comes."""
     room = MAX_MESSAGE_BYTES - len(json.dumps({"type": "input.text", "text": ""}))
     text = (pattern * room)[:room]
-    with stream(url, granularity) as socket:
-        reader = threading.Thread(target=finish, args=[socket])
-        reader.start()
+    with ThreadPoolExecutor(1) as thread, stream(url, granularity) as socket:
+        reading = thread.submit(finish, socket)
         send(socket, "input.text", text=text)
         send(socket, "input.done")
         yield
         send(socket, "input.cancel")
-        reader.join()
+        reading.result()
     time.sleep(0.5)  # for the step that was running
 
 

@@ -52,6 +52,9 @@ def data_url(data):
         (48_000, "ogg", "libopus", "mono"),
         (44_100, "mp4", "aac", "stereo"),
         (44_100, "aiff", "pcm_s16be", "mono"),
+        (8_000, "au", "pcm_mulaw", "mono"),
+        (44_100, "caf", "pcm_s16le", "stereo"),
+        (48_000, "mpeg", "mp2", "stereo"),
     ],
 )
 def test_common_files_keep_their_length_pitch_and_level(rate_hz, container, codec, layout):

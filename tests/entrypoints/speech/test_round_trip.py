@@ -7,7 +7,7 @@ import pytest
 from tests.support.cascade import shared_cascade
 from tests.support.server import serve
 
-pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
+pytestmark = [pytest.mark.advanced_model, pytest.mark.cpu]
 
 STORY = (
     "The old man walked down to the harbor every morning before the sun came up. "

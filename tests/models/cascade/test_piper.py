@@ -168,6 +168,13 @@ async def test_text_that_expands_into_many_phonemes_is_drawn_in_bounded_pieces(
     assert lengths[0] <= 400
 
 
+@pytest.mark.parametrize("piece", ["a.", "A .", "é.", "ａ．", "α."])
+def test_endless_dotted_letters_do_not_crash_the_phonemizer(speaker, piece):
+    child = speaker._phonemizer._child
+    assert speaker._phonemizer.phonemize([speakable(piece * 250)])[0]
+    assert speaker._phonemizer._child is child
+
+
 async def test_a_dead_phonemizer_is_replaced(speaker):
     before, _ = await heard(speaker, "Still here.")
     speaker._phonemizer._child.kill()

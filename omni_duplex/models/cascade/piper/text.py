@@ -27,6 +27,8 @@ _REWRITES = [
         (r" ?\|", ","),
         (r"\[{2,}|\]{2,}", " "),  # Piper would take what these enclose for raw phonemes
         (r"  +", " "),
+        # A long "a.b.c.d..." overflows a buffer in espeak-ng, so its later dots become spaces.
+        (r" ?\.(?<=(?:\p{L}\p{M}{0,4} ?\.\s?){8}) ?", " "),
     )
 ]
 _STYLED_LETTERS = regex.compile(r"[\p{L}\p{M}\p{Block=Halfwidth_and_Fullwidth_Forms}]+")
@@ -61,10 +63,10 @@ _LANGUAGES_BY_SCRIPT = {
 
 def speakable(text: str) -> str:
     """`text` without Markdown marks and emoji, which the phonemizer would name aloud."""
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
     if not text.isascii():
         text = _STYLED_LETTERS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
     return text.strip()
 
 
