@@ -39,7 +39,7 @@ def encode_pcm(samples: Samples, encoding: Encoding) -> bytes:
     )
     if encoding == "pcm16":
         return levels.tobytes()
-    return _g711_codes(encoding)[levels.view("<u2")].tobytes()
+    return bytes(_g711_codes(encoding)[levels.view("<u2")])
 
 
 # G.711 has no state, so FFmpeg runs once over every possible value and leaves a table.

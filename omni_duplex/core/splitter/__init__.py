@@ -44,6 +44,13 @@ class TextSplitter:
         self._stops = ANY_STOP if granularity == "clause" else SENTENCE_STOP
         self._begin()
 
+    def _begin(self) -> None:
+        self._whole: list[str] = []
+        self._text = "\n"  # some look-back, then the open unit; a text begins on a new line
+        self._start = 1
+        self._cursor = 1  # every mark before it has been judged
+        self._unclosed = ""  # quotes and brackets that earlier units of this line left open
+
     def feed(self, text: str) -> list[str]:
         """The units that `text` completes."""
         if self._granularity == "none":
@@ -63,13 +70,6 @@ class TextSplitter:
         rest = ("".join(self._whole) + self._text[self._start :]).strip()
         self._begin()
         return [*units, rest] if has_speech(rest) else units
-
-    def _begin(self) -> None:
-        self._whole: list[str] = []
-        self._text: str = "\n"  # some look-back, then the open unit; a text begins on a new line
-        self._start: int = 1
-        self._cursor: int = 1  # every mark before it has been judged
-        self._unclosed = ""  # quotes and brackets that earlier units of this line left open
 
     def _scan(self, is_final: bool) -> list[str]:
         units = []

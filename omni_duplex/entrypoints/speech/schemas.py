@@ -45,7 +45,6 @@ def _spoken(text: str) -> str:
 
 
 _Text = Annotated[StrictStr, BeforeValidator(_without_surrogates)]
-_Temperature = Annotated[float, Field(ge=0, le=2)]
 
 
 class SpeechOptions(BaseModel):
@@ -57,10 +56,7 @@ class SpeechOptions(BaseModel):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     ref_audio: str | None = None
     max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
-    temperature: _Temperature | None = None
-    talker_temperature: _Temperature | None = None
-    top_k: int | None = Field(None, ge=0, lt=2**31)
-    top_p: float | None = Field(None, gt=0, le=1)
+    talker_temperature: float | None = Field(None, ge=0, le=2)
     # To ignore these would give audio other than what was asked for.
     sample_rate: Literal[24_000] = 24_000
     speaker_embedding: Any = None
@@ -93,7 +89,7 @@ class SpeechOptions(BaseModel):
         return SpeechRequest(
             ReadAloud(text),
             Voice(name, clip, self.speed),
-            Sampling(self.temperature, self.top_k, self.top_p, self.talker_temperature, self.seed),
+            Sampling(talker_temperature=self.talker_temperature, seed=self.seed),
             self.max_new_tokens,
         )
 
