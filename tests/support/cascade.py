@@ -19,7 +19,10 @@ SMALL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @cache
 def shared_cascade():
-    """Loaded on first use. Close every conversation that you open, but never the model."""
+    """Loaded on first use. Close every conversation that you open, but never the model.
+
+    It serves one event loop at a time: while a server holds it, reach it through that server.
+    """
     model = load_cascade(ModelOptions(platform="cpu", llm=SMALL_LLM, max_sessions=4))
     atexit.register(model.close)
     return model

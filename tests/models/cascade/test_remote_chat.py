@@ -71,7 +71,8 @@ async def test_a_server_without_a_call_parser_is_not_shown_tools(upstream):
     upstream.takes_tools = False
     model = connect(upstream.url.removesuffix("v1"), key="secret")
     assert not model.calls_tools
-    assert await pieces(chat := model.open(), tools=TOOLS) == ["Fine.", Finish(False, 11, 1)]
+    chat = model.open()
+    assert await pieces(chat, tools=TOOLS) == ["Fine.", Finish(False, 11, 1)]
     assert upstream.authorization == "Bearer secret"
     await chat.close()
 
