@@ -98,11 +98,13 @@ def _norms(ops: Platform) -> None:
                 _expect(normed, _normalized(expected, weight, bias, 0.1))
 
 
-def _activations(ops: Platform) -> None:
+def _swiglu(ops: Platform) -> None:
     x = _random(ops, 3, 2 * 1536)
     gate, up = np.split(_exact(x), 2, axis=-1)
     _expect(ops.swiglu(x), gate / (1 + np.exp(-gate)) * up)
 
+
+def _snake(ops: Platform) -> None:
     x, alpha, lengths = _random(ops, 3, 37, 64), _random(ops, 64).abs() + 0.2, [37, 0, 20]
     expected = _exact(x) + np.sin(_exact(x) * _exact(alpha)) ** 2 / _exact(alpha)
     for row, length in enumerate(lengths):
@@ -286,7 +288,8 @@ _THINKER, _SMOLLM, _TALKER, _FLOW = (32, 8, 128), (9, 3, 64), (12, 12, 64), (8, 
 
 CHECKS: dict[str, Callable[[Platform], None]] = {
     "norms": _norms,
-    "activations": _activations,
+    "swiglu": _swiglu,
+    "snake": _snake,
     "causal_windows": _causal_windows,
     "store_qkv_qwen3": partial(_store_qkv, heads=_THINKER, norm_kind="rms", rotates=True),
     "store_qkv_llama": partial(_store_qkv, heads=_SMOLLM, norm_kind="none", rotates=True),

@@ -18,6 +18,8 @@ from safetensors.torch import load_file
 
 from omni_duplex.core import settings as core
 from omni_duplex.engine.feeding import Feed, look_up
+from omni_duplex.engine.graphs import Graphs
+from omni_duplex.engine.pages import BatchShape, Row
 from omni_duplex.models.minicpmo import images
 from omni_duplex.models.minicpmo.code2wav import CARRIED_SAMPLES, Chunk
 from omni_duplex.models.minicpmo.dialogue import Dialogue, Unit
@@ -240,3 +242,28 @@ def embed_cues(talker, cues):
     rows = torch.tensor([cue.table_row for cue in cues], device=device)
     has_hidden = torch.tensor([cue.hidden is not None for cue in cues], device=device)
     return talker.embed_cues(rows, has_hidden, hidden)
+
+
+def spy(monkeypatch, stage):
+    """The outputs of each of the stage's graphs, by the name of its function."""
+    outputs, run = {}, stage._graphs.run
+
+    def recording(function, *arguments):
+        outputs[function.__name__] = run(function, *arguments)
+        return outputs[function.__name__]
+
+    monkeypatch.setattr(stage._graphs, "run", recording)
+    return outputs
+
+
+async def talker_pass(stages, rows, pages):
+    """The Talker's hidden states for input rows [T, C], all in one eager pass."""
+    stage = stages.speech.talker
+    shape = BatchShape(1, len(rows), len(rows), len(pages))
+    layout = stage.pool.lay_out([Row(pages, 0, len(rows))], shape, causal=True)
+
+    def run():
+        plan = Graphs(stage.talker.platform).plan(layout)
+        return stage.talker.decoder(rows.to(plan.slots.device), stage.pool.layers, plan)
+
+    return await stages.scheduler.call(run, 0)

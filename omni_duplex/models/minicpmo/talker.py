@@ -88,7 +88,7 @@ class Talker:
     ) -> Tensor:
         """What is drawn from, before temperature. `recent` [B, 16] is padded with the end code."""
         repeats = (recent[:, :, None] == recent[:, None, :]).sum(-1) * (recent != self.end_code)
-        factors = REPETITION_PENALTY**repeats
+        factors = torch.pow(REPETITION_PENALTY, repeats)
         penalty = Penalty(recent, 1 / factors, factors)
         scores = self.platform.penalize(logits, sampling._replace(penalty=penalty))
         if filters is not None:

@@ -17,6 +17,7 @@ class _CudaGraph:
         self._graph = graph
         self._outputs = outputs
 
+    @torch.inference_mode()
     def replay(self, lengths: HostLengths | None) -> Sequence[Tensor]:
         self._graph.replay()  # the kernels read their lengths from device memory
         return self._outputs
@@ -33,7 +34,7 @@ class CudaPlatform(TritonPlatform):
         # float32 must mean float32, and cuDNN attention compiles anew for every image size.
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self._graph_memory = torch.cuda.MemPool()
+        self._graph_memory = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self._peak_bytes = 0
 
@@ -76,12 +77,13 @@ class CudaPlatform(TritonPlatform):
         # From pageable memory the copy would wait for the work queued before it.
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
+    @torch.inference_mode()
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which empties the allocator's cache on every capture.
         with torch.cuda.stream(self._capture_stream):
             torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]  # its workspace
-            graph.capture_begin(self._graph_memory.id, capture_error_mode="thread_local")
+            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
             try:
                 outputs = run()
             finally:

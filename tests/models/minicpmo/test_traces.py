@@ -12,8 +12,6 @@ import torch
 from omni_duplex.core.model import SpeechRequest
 from omni_duplex.core.settings import ReadAloud, Voice
 from omni_duplex.engine.feeding import Embedded, Feed
-from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.pages import BatchShape, Row
 from omni_duplex.models.minicpmo import images, spectra
 from omni_duplex.models.minicpmo.audio_encoder import AudioStream, streaming_mel
 from omni_duplex.models.minicpmo.code2wav import CARRIED_SAMPLES, Chunk
@@ -21,7 +19,7 @@ from omni_duplex.models.minicpmo.flow_cache import FlowCache
 from omni_duplex.models.minicpmo.speaking import Delivery, Turn
 from omni_duplex.models.minicpmo.talker import DRAWS, Cue, Utterance
 from tests.support import minicpmo as traces
-from tests.support.minicpmo import arrays, close_to, of_kind, record
+from tests.support.minicpmo import arrays, close_to, of_kind, record, spy
 
 pytestmark = [pytest.mark.core_model, pytest.mark.omni]
 
@@ -122,18 +120,6 @@ def test_slice_geometry(model):
         assert (grid and list(grid), list(map(list, sizes))) == (case["grid"], case["tiles"])
 
 
-def spy(monkeypatch, stage):
-    """The outputs of each of the stage's graphs, by the name of its function."""
-    outputs, run = {}, stage._graphs.run
-
-    def recording(function, *arguments):
-        outputs[function.__name__] = run(function, *arguments)
-        return outputs[function.__name__]
-
-    monkeypatch.setattr(stage._graphs, "run", recording)
-    return outputs
-
-
 async def begin_turn(stages, talker_tokens=128):
     voice = await stages.voices.get(await traces.traced_voice(stages))
     turn = Turn(stages.speech, Delivery(voice, temperature=0), talker_tokens)
@@ -193,18 +179,9 @@ def test_hift_with_noise(model):
 
 
 async def talker_states(stages, rows):
-    """The Talker's hidden states for input rows [T, C], all in one pass."""
-    stage = stages.speech.talker
-    pages = stage.pool.take(len(rows))
-    shape = BatchShape(1, len(rows), len(rows), len(pages))
-    layout = stage.pool.lay_out([Row(pages, 0, len(rows))], shape, causal=True)
-
-    def run():
-        plan = Graphs(stage.talker.platform).plan(layout)
-        return stage.talker.decoder(rows.to(plan.slots.device), stage.pool.layers, plan)
-
-    hidden = await stages.scheduler.call(run, 0)
-    stage.pool.give_back(pages)
+    pages = stages.speech.talker.pool.take(len(rows))
+    hidden = await traces.talker_pass(stages, rows, pages)
+    stages.speech.talker.pool.give_back(pages)
     return hidden
 
 

@@ -1,0 +1,153 @@
+"""At full size, with random weights: the tuned 16-bit graphed path against eager float32.
+
+The reference uses the portable operations, so it shares no kernel with the tuned path. Each stage
+gets the same inputs on both sides, three sessions at once, which the buckets pad to four.
+"""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from omni_duplex.engine.feeding import Embedded, Feed
+from omni_duplex.models.minicpmo import images
+from omni_duplex.models.minicpmo import model as loading
+from omni_duplex.models.minicpmo.audio_encoder import AudioStream
+from omni_duplex.models.minicpmo.speaking import Delivery, Turn
+from omni_duplex.models.minicpmo.talker import DRAWS, Cue, Utterance
+from omni_duplex.models.options import ModelOptions
+from omni_duplex.platforms.base import Platform
+from tests.support import minicpmo as traces
+from tests.support.marks import hardware_marks
+
+pytestmark = [
+    pytest.mark.advanced_model,
+    pytest.mark.omni,
+    *hardware_marks(res={"cuda": ["H100", "H800", "B200"]}, num_cards=1),
+]
+
+# Of |tuned - reference| / |reference|. One rounding is 0.004 in bfloat16 and 0.0005 in float16,
+# and a stage is some hundreds of them, which add like a random walk.
+BFLOAT16, FLOAT16 = 0.05, 0.01
+ROWS = range(3)
+
+
+class PortableCuda(Platform):
+    name, device = "portable", torch.device("cuda")
+
+    def describe(self):
+        return {}
+
+    def free_memory_bytes(self):
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def peak_memory_bytes(self):
+        return 0
+
+
+@pytest.fixture(scope="module")
+def both():
+    options = ModelOptions(
+        str(traces.LAYOUT), "cuda", load_format="dummy", max_sessions=3, max_context=1024
+    )
+    tuned = loading.MiniCpm(options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "select_platform", lambda *_: PortableCuda("float32"))
+        reference = loading.MiniCpm(options)
+    yield tuned.stages, reference.stages
+    tuned.close()
+    reference.close()
+
+
+def agree(what, tuned, reference, tolerance):
+    tuned, reference = (torch.as_tensor(each).float().cpu() for each in (tuned, reference))
+    error = ((tuned - reference).norm() / reference.norm()).item()
+    print(f"{what}: relative error {error:.4f}")
+    assert 0 < error < tolerance
+
+
+async def on_both(both, session):
+    """`session(stages, row)` gives a tensor; each side's three are joined."""
+    sides = [await asyncio.gather(*(session(stages, row) for row in ROWS)) for stages in both]
+    return [torch.cat(side) for side in sides]
+
+
+async def test_audio_encoder(both):
+    async def session(stages, row):
+        seat = stages.take_seat()
+        stream, seconds = AudioStream(stages.audio, seat.audio), traces.speech().reshape(32, -1)
+        heard = [await stream.encode(stages.scheduler, s, 0) for s in seconds[6 * row :][: 4 + row]]
+        stages.leave_seat(seat)
+        return torch.cat(heard)
+
+    agree("audio encoder", *await on_both(both, session), BFLOAT16)
+
+
+async def test_vision(both):
+    async def session(stages, row):
+        data = (traces.TRACES / "inputs/frame_wide.png").read_bytes()
+        tile = images.cut_tiles(data, 2, stages.config.vision)[row]
+        return await stages.scheduler.submit(stages.vision, tile, 0)
+
+    agree("vision", *await on_both(both, session), BFLOAT16)
+
+
+async def test_thinker(both):
+    async def session(stages, row):
+        seat, start, hidden = stages.take_seat(), 0, []
+        for count in (200 + 250 * row, 13, 1, 1, 1):
+            ids = np.random.default_rng([row, start]).integers(150_000, size=count).tolist()
+            fed = await stages.thinker.feed(stages.scheduler, Feed(seat.thinker, start, ids), 0)
+            hidden.append(fed[-1].hidden[-1])
+            start += count
+        stages.leave_seat(seat)
+        return stages.thinker.vocabulary.head(torch.stack(hidden))
+
+    agree("Thinker logits", *await on_both(both, session), BFLOAT16)
+
+
+async def test_talker(both):
+    """The tuned side draws; the reference is forced to those codes. The last layer's cache holds
+    what each step computed."""
+    tuned, reference = (stages.speech.talker for stages in both)
+    hidden = torch.randn(5, 4096, device="cuda").bfloat16()
+
+    async def session(row):
+        cues = [Cue(100 + row + at, Embedded(hidden, at)) for at in range(2 + row)]
+        count = len(cues) + DRAWS - 1
+        pages = [stage.pool.take(count + 1) for stage in (tuned, reference)]
+        utterance = Utterance(pages[0], 0, cues, temperature=0, key=0, blocked_draws=DRAWS)
+        codes = await both[0].scheduler.submit(tuned, utterance, 0)
+        forced = [replace(cue, hidden=Embedded(hidden.float(), cue.hidden.row)) for cue in cues]
+        forced += map(reference.talker.cue_code, codes[:-1])
+        await traces.talker_pass(both[1], traces.embed_cues(reference.talker, forced), pages[1])
+        return [
+            stage.pool.layers[-1].values.flatten(0, 1)[stage.pool.slots(held, 0, count)]
+            for stage, held in zip((tuned, reference), pages, strict=True)
+        ]
+
+    rows = await asyncio.gather(*map(session, ROWS))
+    agree("Talker", *map(torch.cat, zip(*rows, strict=True)), BFLOAT16)
+
+
+async def test_code2wav(both, monkeypatch):
+    outputs = {id(stages): traces.spy(monkeypatch, stages.speech.code2wav) for stages in both}
+    mels = {id(stages): [] for stages in both}
+
+    async def session(stages, row):
+        turn, pieces = Turn(stages.speech, Delivery(await stages.voices.get(None), seed=row)), []
+        await turn.begin(0)
+        for index, count in enumerate((25, 25, 25, 5 + 7 * row)):
+            codes = np.random.default_rng([row, index]).integers(6561, size=count).tolist()
+            pieces.append(await turn.sound(codes, 0, ends=index == 3))
+            if row == 0 and index < 3:
+                mels[id(stages)].append(outputs[id(stages)]["_solve"][0][0, :50])
+        turn.close()
+        return torch.from_numpy(np.concatenate(pieces))
+
+    waveforms = await on_both(both, session)
+    agree("flow mel", *(torch.cat(each) for each in mels.values()), FLOAT16)
+    agree("waveform", *waveforms, FLOAT16)

@@ -1,0 +1,32 @@
+"""A CPU platform with graphs, so that padding, buckets and static inputs are tested without a card."""
+
+from dataclasses import replace
+
+import torch
+
+from omni_duplex.platforms.cpu import CpuPlatform
+from omni_duplex.platforms.operands import HostLengths
+
+
+class _Replay:
+    def __init__(self, run):
+        self._run = run
+
+    def replay(self, lengths):
+        return self._run()
+
+
+class ReplayingCpu(CpuPlatform):
+    def __init__(self, dtype="auto", graphs=None):
+        super().__init__(dtype)
+        self.uses_graphs = True
+
+    def capture(self, run):
+        return _Replay(run)
+
+    def paged_attention(self, queries, cache, plan):
+        """As on a card: lengths come from the tensors, and padding gets the worst garbage."""
+        host = HostLengths(plan.query_starts.diff().tolist(), plan.kv_lengths.tolist())
+        output = super().paged_attention(queries, cache, replace(plan, host=host))
+        output[sum(host.queries) :] = torch.nan
+        return output
