@@ -88,9 +88,11 @@ class FeedStage(Stage[Feed, Fed]):
         *,
         max_rows: int,
         max_context: int,
+        depth: int = 0,
         sample: Callable[[Tensor, Sampling], Tensor] | None = None,
     ) -> None:
         self.name = name
+        self.depth = depth
         self.max_rows = min(max_rows, _PREFILL_ROW_BUCKETS[-1])
         self.decoder = decoder
         self.vocabulary = vocabulary

@@ -1,13 +1,15 @@
 """Batches work across sessions, earliest deadline first, on the one thread that owns the device.
 
-Model code is straight-line logic for one session that awaits `submit`. The most urgent item picks
-the stage, and everything else waiting for that stage rides along. Between batches the scheduler
-lets the woken sessions submit their next items, so sessions that met once stay a cohort, while
-later arrivals gather into the next.
+Model code is straight-line logic for one session that awaits `submit`. Work goes in rounds. A round
+takes all that is due within a second, and moves it through the stages together, upstream first:
+a stage costs almost as much for one row as for sixteen, so a cohort must not split when one of its
+sessions needs another token. Later arrivals gather into the next round, and ride along meanwhile
+in any batch of the stage that they are waiting for.
 """
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -21,6 +23,8 @@ from omni_duplex.platforms.base import Platform
 
 logger = logging.getLogger(__name__)
 
+ROUND_REACH_S = 1.0
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -30,6 +34,7 @@ class Stage(ABC, Generic[Item, Result]):
 
     name: str
     max_rows: int
+    depth = 0  # its place in a pipeline; among equals, the deadline decides
 
     def fits(self, batch: Sequence[Item], item: Item) -> bool:
         """Whether `item` can join a batch that has room for another row."""
@@ -63,6 +68,7 @@ class Scheduler:
         self.healthy = True
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
         self._waiting: list[_Waiting] = []
+        self._round_ends_s = 0.0  # the latest deadline in the current round
         self._calls = _Calls()
         self._pump: asyncio.Task[None] | None = None
         self._device = ThreadPoolExecutor(1, "device", initializer=platform.bind_thread)
@@ -96,11 +102,18 @@ class Scheduler:
     def _take_batch(self) -> list[_Waiting]:
         live = (each for each in self._waiting if not each.result.done())
         waiting = sorted(live, key=lambda each: each.deadline_s)
-        batch, self._waiting = waiting[:1], []
-        items = [each.item for each in batch]
-        for each in waiting[1:]:
-            stage = batch[0].stage
-            if each.stage is stage and len(batch) < stage.max_rows and stage.fits(items, each.item):
+        batch: list[_Waiting] = []
+        items: list[Any] = []
+        self._waiting = []
+        if not waiting:
+            return batch
+        if waiting[0].deadline_s > self._round_ends_s:
+            self._round_ends_s = max(time.monotonic() + ROUND_REACH_S, waiting[0].deadline_s)
+        in_round = (each.stage for each in waiting if each.deadline_s <= self._round_ends_s)
+        stage = min(in_round, key=lambda each: each.depth)
+        for each in waiting:
+            has_room = each.stage is stage and len(batch) < stage.max_rows
+            if has_room and (not batch or stage.fits(items, each.item)):
                 batch.append(each)
                 items.append(each.item)
             else:

@@ -184,6 +184,8 @@ async def _replay_unit(stages, dialogue, settings, name, trace, expected):
     unit = Unit(trace_samples(trace, index), time.monotonic(), frames=frames)
     before = len(dialogue.context.tokens)
     outcome = await dialogue.run_unit(unit, settings, None)
+    if outcome.ends_turn:
+        outcome.samples = np.concatenate([outcome.samples, await dialogue.finish_turn()])
 
     ids = [max(id_, -1) for id_ in expected["input_ids"] + expected["fed_ids"]]
     assert plain_ids(dialogue.context.tokens[before:]) == ids, f"{name}, unit {index}"

@@ -89,6 +89,7 @@ class Encoded(NamedTuple):
 
 class AudioStage(Stage[Second, Encoded]):
     name = "audio_encoder"
+    depth = 2
 
     def __init__(self, encoder: AudioEncoder, sessions: int) -> None:
         self.max_rows = min(sessions, 32)

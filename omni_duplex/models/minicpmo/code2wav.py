@@ -86,6 +86,7 @@ class Sounded(NamedTuple):
 
 class Code2WavStage(Stage[Chunk, Sounded]):
     name = "code2wav"
+    depth = 5
 
     def __init__(self, networks: Code2Wav, slot_count: int, max_rows: int) -> None:
         self.max_rows = min(max_rows, 24)

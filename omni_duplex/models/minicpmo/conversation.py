@@ -224,9 +224,9 @@ class MiniCpmConversation:
         """None means that the settings changed."""
         while True:
             self._awake.clear()
+            await self._outbox.wait_for_room()
             if self._dialogue.is_interrupted:
                 self._dialogue.end_speech()
-            await self._outbox.wait_for_room()
             if not self._is_prepared:
                 return None
             if work := self._intake.take():
@@ -265,14 +265,14 @@ class MiniCpmConversation:
         if dialogue.is_interrupted:
             outcome = Outcome()
         elif not outcome.is_listen:
-            self._say(self._response or self._begin_response(settings, is_reading), outcome)
+            await self._say(self._response or self._begin_response(settings, is_reading), outcome)
         elif (response := self._response) and response.units:  # made to listen in mid-turn
             self._end(response, Ending.TURN_DETECTED)
         latency_s = time.monotonic() - unit.arrived_s
         self._outbox.put_nowait(
             outputs.UnitEnded(index, outcome.is_listen, outcome.text, outcome.ends_turn, latency_s)
         )
-        await dialogue.slide_window(unit.deadline_s + 1)
+        await dialogue.slide_window(time.monotonic() + 1)
 
     def _begin_response(self, settings: Settings, is_reading: bool) -> _Response:
         self._response = _Response(new_id("resp"), settings)
@@ -281,20 +281,25 @@ class MiniCpmConversation:
         self._outbox.put_nowait(outputs.Started(self._response.id))
         return self._response
 
-    def _say(self, response: _Response, outcome: Outcome) -> None:
+    async def _say(self, response: _Response, outcome: Outcome) -> None:
         response.units += 1
         response.tokens += len(outcome.words)
         if outcome.text:
             self._outbox.put_nowait(outputs.Text(response.id, outcome.text, len(outcome.samples)))
-        if len(outcome.samples):
-            self._outbox.put_nowait(outputs.Audio(response.id, outcome.samples))
+        self._play(response, outcome.samples)
+        if outcome.ends_turn:
+            rest = await self._dialogue.finish_turn()
+            if self._response is response:
+                self._play(response, rest)
+                ending = Ending.MAX_OUTPUT_TOKENS if outcome.is_cut_short else Ending.COMPLETED
+                self._end(response, ending)
+
+    def _play(self, response: _Response, samples: Samples) -> None:
+        if len(samples):
+            self._outbox.put_nowait(outputs.Audio(response.id, samples))
         if response.plays_until_s is not None:
             begins_s = max(response.plays_until_s, time.monotonic())
-            response.plays_until_s = begins_s + len(outcome.samples) / OUTPUT_RATE_HZ
-        if outcome.ends_turn:
-            self._end(
-                response, Ending.MAX_OUTPUT_TOKENS if outcome.is_cut_short else Ending.COMPLETED
-            )
+            response.plays_until_s = begins_s + len(samples) / OUTPUT_RATE_HZ
 
     def _end(self, response: _Response, ending: Ending, error: str | None = None) -> None:
         self._response = None

@@ -1,6 +1,7 @@
 """One session's units, as straight-line logic: hear a second, decide, and speak."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,10 +31,6 @@ class Unit:
     has_speech: bool = False
     force_listen: bool = False
     frames: Sequence[Sequence[Tile]] = ()  # each its overview, then its slices
-
-    @property
-    def deadline_s(self) -> float:
-        return self.arrived_s + 1
 
 
 @dataclass
@@ -67,6 +64,7 @@ class Dialogue:
         self._voice: VoicePrompt
         self._turn: Turn | None = None
         self._is_interrupted = False
+        self._deadline_s = 0.0  # of the unit under way
 
     async def prepare(self, settings: Settings, deadline_s: float) -> None:
         """Do ahead of the first unit what would otherwise delay it."""
@@ -110,11 +108,16 @@ class Dialogue:
             self._turn = None
 
     async def run_unit(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
-        """If this raises, the unit is forgotten and the next one rebuilds the cache."""
+        """If this raises, the unit is forgotten and the next one rebuilds the cache.
+
+        After a unit that ends the turn, call `finish_turn`.
+        """
+        # From now, not from its arrival: a backlog must not put one session before all others.
+        self._deadline_s = time.monotonic() + 1
         try:
             outcome = await self._think(unit, settings, token_budget)
             if not outcome.is_listen and settings.speaks:
-                outcome.samples = await self._speak(outcome, unit, settings)
+                outcome.samples = await self._speak(outcome, settings)
         except Exception:
             self.context.drop_open_segment()
             self.context.forget_cache()
@@ -122,9 +125,18 @@ class Dialogue:
             raise
         finally:
             self.unit_index += 1
-        if outcome.is_listen or outcome.ends_turn:
+        if outcome.is_listen:
             self.end_speech()
         return outcome
+
+    async def finish_turn(self) -> Samples:
+        """The rest of the turn's audio. The listener has some to play, so it can wait a round."""
+        try:
+            if self._turn is None or self._is_interrupted:
+                return silence(0)
+            return await self._turn.sound_rest(time.monotonic() + 1)
+        finally:
+            self.end_speech()
 
     async def slide_window(self, deadline_s: float) -> None:
         await self.context.apply(self._duplex.window, deadline_s)
@@ -153,7 +165,7 @@ class Dialogue:
         await self._follow(settings)
         heard = await self._perceive(unit)
         room = len(heard) + self._duplex.max_tokens_per_unit + _CLOSING_TOKENS
-        await context.make_room(room, unit.deadline_s)
+        await context.make_room(room, self._deadline_s)
         context.tokens += heard
 
         outcome = Outcome()
@@ -161,10 +173,10 @@ class Dialogue:
             if self.policy.phase is Phase.SPEAKING:
                 self._commit(tokens.turn_eos)
             self._commit(tokens.listen)
-            await context.feed(None, unit.deadline_s)
+            await context.feed(None, self._deadline_s)
         else:
             scripted = self._scripted_tokens(script) if script else None
-            outcome = await self._generate(opening, unit, settings, token_budget, scripted)
+            outcome = await self._generate(opening, settings, token_budget, scripted)
         context.tokens.append(tokens.unit_end)
         said = [word.table_row for word in outcome.words]
         context.close_segment([token for token in said if token not in tokens.special])
@@ -175,17 +187,16 @@ class Dialogue:
         stages, control = self._stages, self._tokens.id
         heard: list[Token] = [self._tokens.unit]
         for tiles in unit.frames:
-            seen = (stages.scheduler.submit(stages.vision, tile, unit.deadline_s) for tile in tiles)
+            seen = (stages.scheduler.submit(stages.vision, tile, self._deadline_s) for tile in tiles)
             for index, rows in enumerate(await asyncio.gather(*seen)):
                 tag = "slice" if index else "image"
                 heard += [control(f"<{tag}>"), *embedded(rows), control(f"</{tag}>")]
-        audio = await self.audio.encode(stages.scheduler, unit.samples, unit.deadline_s)
+        audio = await self.audio.encode(stages.scheduler, unit.samples, self._deadline_s)
         return heard + embedded(audio)
 
     async def _generate(
         self,
         opening: Opening,
-        unit: Unit,
         settings: Settings,
         token_budget: int | None,
         scripted: Sequence[int] | None,
@@ -197,13 +208,13 @@ class Dialogue:
             said.append(self._commit(tokens.speak))
         while True:
             is_open = self.policy.phase is Phase.SPEAKING
-            is_spent = token_budget is not None and len(said) > token_budget
+            is_spent = token_budget is not None and max(len(said), is_open) > token_budget
             is_full = len(said) >= self._duplex.max_tokens_per_unit - 1
             key = noise_key(self._seed_of(settings), "thinker", self.unit_index, len(said))
             step = thinker.next_step(
                 tokens, settings.sampling, self.history, self._duplex.listen_prob_scale, key
             )
-            fed = await self.context.feed(None if is_spent or is_full else step, unit.deadline_s)
+            fed = await self.context.feed(None if is_spent or is_full else step, self._deadline_s)
             assert fed is not None
             if len(said) > 1:
                 outcome.words.append(Cue(said[-1], Embedded(fed.hidden, len(fed.hidden) - 1)))
@@ -245,7 +256,7 @@ class Dialogue:
             self.history.append(drawn)
         return token
 
-    async def _speak(self, outcome: Outcome, unit: Unit, settings: Settings) -> Samples:
+    async def _speak(self, outcome: Outcome, settings: Settings) -> Samples:
         if self._is_interrupted:
             return silence(0)
         is_first = self._turn is None
@@ -254,13 +265,17 @@ class Dialogue:
             temperature = settings.sampling.talker_temperature
             delivery = Delivery(self._voice, settings.voice.speed, temperature, seed)
             self._turn = Turn(self._stages.speech, delivery)
-            if not await self._turn.begin(unit.deadline_s):
+            if not await self._turn.begin(self._deadline_s):
                 return silence(0)
         may_end = (is_first or outcome.ends_turn) and not self._duplex.script
-        codes = await self._turn.speak_unit(outcome.words, unit.deadline_s, may_end=may_end)
+        codes = await self._turn.speak_unit(outcome.words, self._deadline_s, may_end=may_end)
         if self.is_interrupted:
             return silence(0)
-        return await self._turn.sound(codes, unit.deadline_s, ends=outcome.ends_turn)
+        samples = await self._turn.sound(codes, self._deadline_s)
+        if outcome.ends_turn and not len(samples):
+            samples = await self._turn.sound_rest(self._deadline_s)
+            self.end_speech()
+        return samples
 
     def _seed_of(self, settings: Settings) -> int:
         return self._seed if settings.sampling.seed is None else settings.sampling.seed
@@ -270,5 +285,5 @@ class Dialogue:
         place = (script.offset_units + self.unit_index) % cycle
         if place < script.listen_units:
             return [tokens.listen]
-        words = tokens.encode("a") * script.tokens_per_unit
+        words = tokens.encode("a") * min(script.tokens_per_unit, self._duplex.max_tokens_per_unit - 3)
         return [tokens.speak, *words, *[tokens.turn_eos] * (place == cycle - 1), tokens.chunk_eos]

@@ -90,14 +90,17 @@ class _Reader:
                 budget -= len(codes)
                 if self._codes_left is not None:
                     self._codes_left -= len(codes)
-                samples = await turn.sound(codes, self._deadline_s, ends=ends)
-                self._deadline_s = max(self._deadline_s, time.monotonic())
-                self._deadline_s += len(samples) / OUTPUT_RATE_HZ
-                yield samples
+                if len(samples := await turn.sound(codes, self._deadline_s)):
+                    yield self._played(samples)
+            yield self._played(await turn.sound_rest(self._deadline_s))
         finally:
             turn.close()
         if is_cut_short:
             raise SpeechCutShort("The speech reached its length budget before the model ended it.")
+
+    def _played(self, samples: Samples) -> Samples:
+        self._deadline_s = max(self._deadline_s, time.monotonic()) + len(samples) / OUTPUT_RATE_HZ
+        return samples
 
     async def _think(self, text: ReadAloud, reference: Sequence[Token]) -> list[Cue]:
         stages = self._stages

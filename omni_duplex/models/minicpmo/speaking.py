@@ -39,7 +39,7 @@ class Delivery:
 
 
 class Turn:
-    """`begin`, then codes from `speak_unit` or `read_on` to `sound`, and always `close`."""
+    """`begin`; codes from `speak_unit` or `read_on` to `sound`; `sound_rest`; always `close`."""
 
     def __init__(
         self, stages: SpeechStages, delivery: Delivery, talker_tokens: int = TALKER_STARTING_TOKENS
@@ -110,7 +110,7 @@ class Turn:
         self._read = self._read + codes
         return codes
 
-    async def sound(self, codes: Sequence[int], deadline_s: float, *, ends: bool) -> Samples:
+    async def sound(self, codes: Sequence[int], deadline_s: float) -> Samples:
         """Queue `codes` and return the audio that is ready, with no padding."""
         is_eager = self._utterances == 1
         enough = LOOK_AHEAD + (_EAGER_CHUNK_CODES if is_eager else CHUNK_CODES)
@@ -119,9 +119,12 @@ class Turn:
         while len(self._queued) >= enough:
             count = min(CHUNK_CODES, len(self._queued) - LOOK_AHEAD)
             pieces.append(await self._decode(count, deadline_s, is_last=False))
-        if ends:
-            pieces.append(await self._decode(len(self._queued), deadline_s, is_last=True))
-        return self._tempo.process(np.concatenate(pieces), last=ends)
+        return self._tempo.process(np.concatenate(pieces))
+
+    async def sound_rest(self, deadline_s: float) -> Samples:
+        """The turn's last audio: the codes still queued, and what the vocoder held back."""
+        samples = await self._decode(len(self._queued), deadline_s, is_last=True)
+        return self._tempo.process(samples, last=True)
 
     def _prepare_voice(self, lease: Lease, prompt: VoicePrompt) -> None:
         # Checked again on the device's thread, where turns that began together take turns.

@@ -73,6 +73,7 @@ class Stages:
             PagePool(networks.thinker.cache_shape, thinker_tokens, platform),
             max_rows=min(sessions, 64),
             max_context=max(capacity.context, READING_CONTEXT),
+            depth=3,
             sample=TwoDraws(platform, tokens, config.vocabulary),
         )
         self.reading_pages = self.thinker.pool.take(READING_CONTEXT)

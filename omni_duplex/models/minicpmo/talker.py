@@ -117,6 +117,7 @@ class Utterance:
 
 class TalkerStage(Stage[Utterance, list[int]]):
     name = "talker"
+    depth = 4
 
     def __init__(self, talker: Talker, pool: PagePool, max_rows: int) -> None:
         self.max_rows = min(max_rows, 32)

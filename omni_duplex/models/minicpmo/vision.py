@@ -69,6 +69,7 @@ class VisionStage(Stage[Tile, Tensor]):
 
     name = "vision"
     max_rows = 8
+    depth = 1
 
     def __init__(self, weights: Weights, config: Config) -> None:
         vision, vpm = config.vision, weights / "vpm"

@@ -142,9 +142,10 @@ async def test_code2wav(both, monkeypatch):
         await turn.begin(0)
         for index, count in enumerate((25, 25, 25, 5 + 7 * row)):
             codes = np.random.default_rng([row, index]).integers(6561, size=count).tolist()
-            pieces.append(await turn.sound(codes, 0, ends=index == 3))
+            pieces.append(await turn.sound(codes, 0))
             if row == 0 and index < 3:
                 mels[id(stages)].append(outputs[id(stages)]["_solve"][0][0, :50])
+        pieces.append(await turn.sound_rest(0))
         turn.close()
         return torch.from_numpy(np.concatenate(pieces))
 
