@@ -31,6 +31,7 @@ class _Rerun:
         self._platform = platform
         self._run = run
 
+    @torch.inference_mode()
     def replay(self, lengths: HostLengths | None) -> Sequence[Tensor]:
         self._platform.rerun_lengths = lengths
         try:
@@ -101,6 +102,7 @@ class NpuPlatform(VendorOperations):
             self._captured_plans.append((plan.host, len(queries)))
         return super().paged_attention(queries, cache, plan)
 
+    @torch.inference_mode()  # as the replay, since both write to the graph's own tensors
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
         # Portable attention slices by the host's lengths, which no update of a graph can reach.
         if any(operation == PAGED_ATTENTION for operation, _ in self.fallbacks):

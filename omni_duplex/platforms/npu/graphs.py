@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from omni_duplex.platforms.operands import HostLengths
@@ -28,6 +29,7 @@ class NpuGraph:
         self._tokens = tokens
         self._replayed = npu.Event()
 
+    @torch.inference_mode()
     def replay(self, lengths: HostLengths | None) -> Sequence[Tensor]:
         changes = length_arguments(lengths, self._tokens, spare_row=True) if lengths else {}
         self._replayed.synchronize()  # an update runs on its own stream, and must not overtake
