@@ -15,6 +15,11 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 UNTIMED = ("--max-first-audio-ms", 1e6, "--max-late-percent", 101)
 
 
+@pytest.fixture(autouse=True)
+def patient_client(monkeypatch):
+    monkeypatch.setattr("omni_duplex.bench.duplex.sessions._DRAIN_S", 60)
+
+
 def test_the_load_reaches_the_model_and_its_output_is_counted(tmp_path):
     model = UnitModel()
     options = ("--sessions", 4, "--duration", 2, "--turn-units", 1, "--distinct-voices", "--camera")

@@ -9,6 +9,8 @@ import { Socket, explain, fromBase64, toBase64, voiceFields } from "./server.js"
 const NATIVE_BUFFER_MS = 300;
 const CASCADE_BUFFER_MS = 80;
 const MAX_UNSENT_BYTES = 1024 * 1024;
+// A reply ended, or began, by itself just before our cancel or request arrived.
+const HARMLESS_ERRORS = ["response_cancel_not_active", "conversation_already_has_active_response"];
 
 export class Call {
   phase = "connecting"; // then "open", then "ended"
@@ -184,8 +186,7 @@ export class Call {
         return this.end("The session ended because it was idle or reached its time limit.");
       case "error":
         if (this.phase === "connecting") return this.end(explain(event.error));
-        // The reply may have ended by itself just before our cancel arrived.
-        if (event.error.code !== "response_cancel_not_active") notify(explain(event.error));
+        if (!HARMLESS_ERRORS.includes(event.error.code)) notify(explain(event.error));
     }
     this.#onChange();
   }

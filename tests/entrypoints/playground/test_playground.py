@@ -230,3 +230,24 @@ def test_a_key_is_asked_for_and_a_full_server_is_explained(visit):
         expect(first.page.locator("#state")).to_have_text("Listening")
         second.press("Start talking")
         expect(second.page.get_by_role("alert")).to_contain_text("server is full")
+
+
+def test_editing_sent_text_repeats_nothing_and_stop_leaves_it_usable(visit):
+    with serve(UnitModel()) as served:
+        user = visit(served)
+        page = user.page
+        page.get_by_role("tab", name="Speak text").click()
+        page.locator("#text").press_sequentially("One two. Thr")
+        page.keyboard.press("Home")
+        page.keyboard.type("Oh ")
+        page.keyboard.press("End")
+        page.keyboard.type("ee.\n")
+        expect(page.locator("#units .words")).to_have_text(["One two.", "Three."])
+
+        user.press("Type an example")
+        expect(page.locator("#units .words").nth(2)).to_contain_text("a word at a time")
+        user.press("Stop")
+        page.locator("#text").fill("Again.")
+        page.keyboard.press("Enter")
+        expect(page.locator("#units .words").last).to_have_text("Again.")
+        expect(page.get_by_role("alert")).to_be_hidden()
