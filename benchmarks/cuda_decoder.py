@@ -49,7 +49,7 @@ def time_steps(model: LanguageModel, pages: list[Ints]) -> None:
     with torch.device("cuda"):
         baseline = transformers.AutoModelForCausalLM.from_config(QWEN3_8B, dtype=torch.bfloat16)
     for rows in (1, 32):
-        feeds = [Feed(each, CONTEXT - 1, [row], STEP) for row, each in enumerate(pages[:rows])]
+        feeds = [Feed(each, CONTEXT - 1, [row], [STEP]) for row, each in enumerate(pages[:rows])]
         ours_ms = wall_ms(lambda feeds=feeds: model.stage.run(feeds))  # type: ignore[misc]
         cache = transformers.DynamicCache()
         for layer in range(QWEN3_8B.num_hidden_layers):

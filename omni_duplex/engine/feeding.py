@@ -21,7 +21,8 @@ from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.operands import AttentionPlan, Sampling
 
 _TOKEN_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
-_PREFILL_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
+_PREFILL_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64)
+_MOST_STEPS = 2
 
 
 class Embedded(NamedTuple):
@@ -39,7 +40,7 @@ def embedded(rows: Tensor) -> list[Token]:
 
 
 def look_up(platform: Platform, table: Tensor, tokens: Sequence[Token], padded: int) -> Tensor:
-    """[padded, C]: rows of `table` for ids, and the given rows, all from one device, for the rest."""
+    """[padded, C]: rows of `table` for ids, and the given rows for the rest."""
     ids = np.zeros(padded, np.int64)
     places: list[int] = []
     runs: list[tuple[Tensor, int, int]] = []  # consecutive rows of one tensor
@@ -56,13 +57,8 @@ def look_up(platform: Platform, table: Tensor, tokens: Sequence[Token], padded: 
     embeddings = table.index_select(0, indexes[:padded])
     if runs:
         given = torch.cat([rows[start:end] for rows, start, end in runs])
-        embeddings.index_copy_(0, indexes[padded:], given.to(table.device, non_blocking=True))
+        embeddings.index_copy_(0, indexes[padded:], given)
     return embeddings
-
-
-def last_of_rows(hidden: Tensor, plan: AttentionPlan) -> Tensor:
-    """[T, C] -> [B, C]."""
-    return hidden.index_select(0, (plan.query_starts[1:] - 1).clamp(min=0))
 
 
 @dataclass(frozen=True)
@@ -70,12 +66,13 @@ class Feed:
     pages: Ints
     start: int
     tokens: Sequence[Token]
-    step: Step | None = None  # how to sample after the last token, if at all
+    # How to sample after each of the last tokens: none, one, or two if the last is a guess.
+    steps: Sequence[Step] = ()
 
 
 class Fed(NamedTuple):
     hidden: Tensor  # [tokens, C], after the final norm
-    proposal: int  # meaningless unless the feed had a step
+    proposals: Sequence[int]  # one for each step
 
 
 class FeedStage(Stage[Feed, Fed]):
@@ -104,11 +101,13 @@ class FeedStage(Stage[Feed, Fed]):
 
     async def feed(self, scheduler: Scheduler, feed: Feed, deadline_s: float) -> list[Fed]:
         """Submit `feed` in chunks, so that a long prompt lets more urgent work in between."""
-        results, size = [], self._platform.max_batch_tokens
-        for offset in range(0, len(feed.tokens), size):
-            step = feed.step if offset + size >= len(feed.tokens) else None
-            chunk = Feed(feed.pages, feed.start + offset, feed.tokens[offset : offset + size], step)
+        results, count, start = [], len(feed.tokens), 0
+        # Cut from the end, so that the last chunk holds every token that has a step.
+        for end in reversed(range(count, 0, -self._platform.max_batch_tokens)):
+            steps = feed.steps if end == count else ()
+            chunk = Feed(feed.pages, feed.start + start, feed.tokens[start:end], steps)
             results.append(await scheduler.submit(self, chunk, deadline_s))
+            start = end
         return results
 
     def move(self, pages: Ints, source: int, target: int, count: int) -> None:
@@ -132,13 +131,15 @@ class FeedStage(Stage[Feed, Fed]):
             rows = self._graphs.pad(len(items), _PREFILL_ROW_BUCKETS)
             tokens = self._graphs.pad(max(sum(counts), rows), _TOKEN_BUCKETS)
             shape = BatchShape(rows, tokens, tokens, self._max_pages)
-        hidden, last_hidden = self._decode(items, shape)
-
-        proposals = [0] * len(items)
-        if any(item.step for item in items):
-            steps = [item.step or Step() for item in items]
-            proposals = self._propose(last_hidden, steps).tolist()
-        return list(map(Fed, hidden[: sum(counts)].split(counts), proposals))  # type: ignore[no-untyped-call]
+        hidden, picked = self._decode(items, shape)
+        steps = [step for item in items for step in item.steps]
+        proposed = self._propose(picked[: self._graphs.pad(len(steps))], steps) if steps else None
+        rows_hidden = torch.split(hidden[: sum(counts)], counts)  # while the device works
+        proposals = iter([] if proposed is None else proposed.tolist())
+        return [
+            Fed(each, [next(proposals) for _ in item.steps])
+            for item, each in zip(items, rows_hidden, strict=True)
+        ]
 
     def warm_up(self) -> None:
         """Capture every shape. The rows are all padding, so no session's pages are touched."""
@@ -147,28 +148,34 @@ class FeedStage(Stage[Feed, Fed]):
             for rows in self._graphs.sizes_to_warm(self.max_rows, _PREFILL_ROW_BUCKETS):
                 if rows <= tokens:
                     self._decode([], BatchShape(rows, tokens, tokens, self._max_pages))
-        most_rows = self._graphs.pad(self.max_rows, _PREFILL_ROW_BUCKETS)
-        for rows in self._graphs.sizes_to_warm(most_rows):
-            _, last_hidden = self._decode([], BatchShape(rows, rows, 1, self._max_pages))
+        for rows in self._graphs.sizes_to_warm(self.max_rows):
+            self._decode([], BatchShape(rows, rows, 1, self._max_pages))
+        for rows in self._graphs.sizes_to_warm(_MOST_STEPS * self.max_rows):
+            hidden = self.vocabulary.table.new_zeros(rows, self.decoder.config.width)
             for step in (Step(), Step(temperature=1, top_k=1)):
-                self._propose(torch.zeros_like(last_hidden), [step])
+                self._propose(hidden, [step])
 
     def _decode(self, items: Sequence[Feed], shape: BatchShape) -> Sequence[Tensor]:
+        """Hidden states: of every token, and of those that are to be sampled after."""
         rows = [Row(item.pages, item.start, len(item.tokens)) for item in items]
         layout = self.pool.lay_out(rows, shape, causal=True)
+        ends = zip(items, layout.query_starts[1:].tolist(), strict=False)
+        places = [place for item, end in ends for place in range(end - len(item.steps), end)]
+        picks = np.zeros(_MOST_STEPS * shape.rows, np.int32)
+        picks[: len(places)] = places
         tokens = [token for item in items for token in item.tokens]
         embeddings = look_up(self._platform, self.vocabulary.table, tokens, shape.tokens)
-        return self._graphs.run(self._forward, embeddings, layout)
+        return self._graphs.run(self._forward, embeddings, layout, picks)
 
-    def _forward(self, embeddings: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
+    def _forward(self, embeddings: Tensor, plan: AttentionPlan, picks: Tensor) -> Sequence[Tensor]:
         hidden = self.decoder(embeddings, self.pool.layers, plan)
-        return hidden, last_of_rows(hidden, plan)
+        return hidden, hidden.index_select(0, picks)
 
-    def _propose(self, last_hidden: Tensor, steps: Sequence[Step]) -> Tensor:
-        rows = len(last_hidden)
+    def _propose(self, hidden: Tensor, steps: Sequence[Step]) -> Tensor:
+        rows = len(hidden)
         tables = draws.pack_steps(steps, rows), draws.pack_factors(steps, rows)
         candidates = draws.count_candidates(steps, self.vocabulary.size)
-        return self._graphs.run(self._choose, last_hidden, *tables, candidates)[0]
+        return self._graphs.run(self._choose, hidden, *tables, candidates)[0]
 
     def _choose(
         self, hidden: Tensor, steps: Tensor, factors: Tensor, candidates: int

@@ -55,21 +55,22 @@ class Graphs:
         return plan
 
     def run(self, function: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
-        words = self._platform.upload(_pack(list(_host_arrays(arguments))))
+        packed = _pack(list(_host_arrays(arguments)))
         tensors = [each for each in arguments if isinstance(each, Tensor)]
         if not self._platform.uses_graphs:
-            return function(*_bind(arguments, words, tensors))
+            return function(*_bind(arguments, self._platform.upload(packed), tensors))
 
         key = (function, *map(_signature, arguments))
         if (captured := self._captured.get(key)) is None:
             tensors = [each.clone(memory_format=torch.contiguous_format) for each in tensors]
+            words = self._platform.upload(packed)
             bound = _bind(arguments, words, tensors)
             outputs = [each.clone() for each in function(*bound)]
             graph = self._platform.capture(lambda: function(*bound))
             self._captured[key] = _Captured(graph, words, tensors)
             return outputs
 
-        captured.words.copy_(words)
+        captured.words.copy_(self._platform.stage(packed), non_blocking=True)
         for static, tensor in zip(captured.tensors, tensors, strict=True):
             static.copy_(tensor)
         lengths = next((each.host_lengths for each in arguments if isinstance(each, Layout)), None)

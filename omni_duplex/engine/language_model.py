@@ -125,7 +125,7 @@ class TextContext:
         if common == len(ids):
             return 0
         del self._cached[common:]  # first, so that a cancel or failure leaves a valid prefix
-        feed = Feed(self._pages, common, list(ids[common:]), step)
+        feed = Feed(self._pages, common, list(ids[common:]), [step] if step else [])
         results = await self._model.stage.feed(self._model.scheduler, feed, deadline_s)
         self._cached = list(ids)
-        return results[-1].proposal
+        return results[-1].proposals[0] if step else 0

@@ -64,8 +64,12 @@ class Platform(ABC):
     def synchronize(self) -> None:  # noqa: B027 - the CPU is always in step
         """Wait for queued work; raise if the device is lost."""
 
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        """`array` in host memory that the device can copy from without waiting for its queue."""
+        return torch.from_numpy(array)
+
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return self.stage(array).to(self.device, non_blocking=True)
 
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
         """Record `run` without executing it. It has run once already on the same shapes."""

@@ -194,7 +194,11 @@ async def _replay_unit(stages, dialogue, settings, name, trace, expected):
 
     head, key = stages.thinker.vocabulary.head, f"u{index:02}"
     feeds = of_kind(log, Feed)
-    logits = [head(fed.hidden[-1]) for feed, fed in feeds if feed.step]
+    logits = []
+    for feed, fed in feeds:
+        # A second step follows a guess, and counts if the guess was right.
+        states = fed.hidden[len(fed.hidden) - len(feed.steps) :]
+        logits += head(states[: 1 + (expected["fed_ids"][0] == feed.tokens[-1])])
     # A forced unit feeds its listen token along with the audio.
     first = logits[0] if logits else head(torch.cat([fed.hidden for _, fed in feeds])[-2])
     close_to(first, stored["first_logits"][index], LOGITS)

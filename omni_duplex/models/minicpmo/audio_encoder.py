@@ -82,7 +82,7 @@ class Second:
 
 
 class Encoded(NamedTuple):
-    embeddings: Tensor  # [10, width], on the host, where a session keeps its history
+    embeddings: Tensor  # [10, width]
     peak: float
     peak_if_oldest: float  # differs, as the retained audio is mirrored at its start
 
@@ -102,22 +102,23 @@ class AudioStage(Stage[Second, Encoded]):
 
     def run(self, items: Sequence[Second]) -> Sequence[Encoded]:
         embeddings, peaks = self._run(items, self._graphs.pad(len(items)))
-        rows = zip(embeddings[: len(items)].cpu(), peaks.tolist(), strict=False)
-        return [Encoded(row.clone(), *row_peaks) for row, row_peaks in rows]
+        # Copies, since a session keeps its rows for minutes and a view would keep the batch.
+        rows = [row.clone() for row in embeddings[: len(items)]]
+        return [Encoded(row, *both) for row, both in zip(rows, peaks.tolist(), strict=False)]
 
     def warm_up(self) -> None:
         for rows in self._graphs.sizes_to_warm(self.max_rows):
             self._run([], rows)
 
     def encode_reference(self, mel: Tensor) -> Tensor:
-        """[bins, frames] -> [frames / 10, width] on the host. A block sees itself and the past."""
+        """[bins, frames] -> [frames / 10, width]. A block sees itself and the past."""
         mel = mel.T[None].to(self.encoder.platform.device)
         x = self.encoder.convolve(mel, mel.new_ones(mel.shape[:2], dtype=torch.bool))[0]
         starts = range(0, len(x), UNIT_FRAMES)
         rows = [Row(self._reference_pages, at, min(UNIT_FRAMES, len(x) - at)) for at in starts]
         shape = BatchShape(len(rows), len(x), UNIT_FRAMES, len(self._reference_pages))
         layout = self.pool.lay_out(rows, shape, causal=False)
-        return self.encoder.embed(x, self.pool, self._graphs.plan(layout)).cpu()
+        return self.encoder.embed(x, self.pool, self._graphs.plan(layout))
 
     def _run(self, items: Sequence[Second], rows: int) -> Sequence[Tensor]:
         cuts = np.zeros((rows, spectra.HOP * 104 + spectra.WINDOW), np.float32)

@@ -21,6 +21,7 @@ class Costs:
     """Bytes, and the limits that bear on them."""
 
     thinker_token: int
+    embedding: int  # a session keeps those of its context, to rebuild its cache from
     audio_cache: int
     talker_token: int
     flow_slot: int
@@ -55,16 +56,17 @@ def plan_capacity(
     budget -= least_slots * costs.flow_slot + least_talker_tokens * costs.talker_token
     budget -= READING_CONTEXT * costs.thinker_token + costs.audio_cache
     beside_context = costs.audio_cache + SPEAKING_SHARE * turn_bytes
+    token_bytes = costs.thinker_token + costs.embedding
 
     if context is None and sessions:
-        fitting = int((budget / sessions - beside_context) / costs.thinker_token)
+        fitting = int((budget / sessions - beside_context) / token_bytes)
         context = min(
             max(fitting - fitting % costs.page_size, MIN_CONTEXT), LONGEST_DERIVED_CONTEXT
         )
     context = min(context or DEFAULT_CONTEXT, costs.thinker_positions)
     if context < MIN_CONTEXT:
         raise SetupError(f"--max-context must be at least {MIN_CONTEXT} for MiniCPM-o.")
-    context_bytes = (context + -context % costs.page_size) * costs.thinker_token
+    context_bytes = (context + -context % costs.page_size) * token_bytes
     most = max(int(budget / (context_bytes + beside_context)), 0)
     if most < (sessions or 1):
         raise SetupError(

@@ -64,12 +64,19 @@ class Context:
         del self.tokens[self._closed :]
         self._fed = min(self._fed, self._closed)
 
-    async def feed(self, step: Step | None, deadline_s: float) -> Fed | None:
-        """Catch up. Returns the last chunk's result, or None if there was nothing to feed."""
-        feed = Feed(self._pages, self._fed, self.tokens[self._fed :], step)
+    async def feed(self, deadline_s: float, *steps: Step, guess: int | None = None) -> Fed | None:
+        """Catch up. Returns the last chunk's result, or None if there was nothing to feed.
+
+        A `guess` at the next token is fed too, but counts only after `confirm_guess`.
+        """
+        behind, guessed = self.tokens[self._fed :], [] if guess is None else [guess]
+        feed = Feed(self._pages, self._fed, behind + guessed, steps)
         results = await self._stage.feed(self._scheduler, feed, deadline_s)
-        self._fed += len(feed.tokens)
+        self._fed += len(behind)
         return results[-1] if results else None
+
+    def confirm_guess(self) -> None:
+        self._fed += 1
 
     async def make_room(self, needed: int, deadline_s: float) -> None:
         """Whatever window was chosen, a full context slides."""
@@ -104,7 +111,7 @@ class Context:
         """Drop the oldest segments and re-rotate the others' keys. Nothing in them is recomputed."""
         is_cached = self._fed > 0 and len(self.tokens) <= self._limit
         if is_cached:
-            await self.feed(None, deadline_s)  # the closing tokens still see what is to go
+            await self.feed(deadline_s)  # the closing tokens still see what is to go
         dropped = sum(self._segments.popleft().length for _ in range(count))
         old_start, memory_changed = self._head + dropped, memory != self._memory
         self._memory = memory

@@ -10,7 +10,7 @@ from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.settings import Instructions, Script, Settings
 from omni_duplex.core.turns import Kind, Opening, Phase, TurnPolicy
 from omni_duplex.engine.draws import fresh_seed, noise_key
-from omni_duplex.engine.feeding import Embedded, Token, embedded
+from omni_duplex.engine.feeding import Embedded, Fed, Token, embedded
 from omni_duplex.models.minicpmo import prompt, thinker
 from omni_duplex.models.minicpmo.audio_encoder import AudioStream
 from omni_duplex.models.minicpmo.context import Context
@@ -31,6 +31,7 @@ class Unit:
     has_speech: bool = False
     force_listen: bool = False
     frames: Sequence[Sequence[Tile]] = ()  # each its overview, then its slices
+    is_scanned: asyncio.Event | None = None  # if there is one, `has_speech` is final once it is set
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Dialogue:
         """Do ahead of the first unit what would otherwise delay it."""
         await self._follow(settings)
         await self.context.make_room(0, deadline_s)
-        await self.context.feed(None, deadline_s)
+        await self.context.feed(deadline_s)
         if settings.speaks:
             rehearsal = Turn(self._stages.speech, Delivery(self._voice))
             try:
@@ -155,6 +156,10 @@ class Dialogue:
 
     async def _think(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
         tokens, context, script = self._tokens, self.context, self._duplex.script
+        await self._follow(settings)
+        heard = await self._perceive(unit)
+        if unit.is_scanned:
+            await unit.is_scanned.wait()
         must_close = self._is_interrupted and self.policy.phase is Phase.SPEAKING
         self._is_interrupted = False
         opening = self.policy.begin_unit(
@@ -162,8 +167,6 @@ class Dialogue:
             has_frame=bool(unit.frames),
             force_listen=unit.force_listen or must_close,
         )
-        await self._follow(settings)
-        heard = await self._perceive(unit)
         room = len(heard) + self._duplex.max_tokens_per_unit + _CLOSING_TOKENS
         await context.make_room(room, self._deadline_s)
         context.tokens += heard
@@ -173,7 +176,7 @@ class Dialogue:
             if self.policy.phase is Phase.SPEAKING:
                 self._commit(tokens.turn_eos)
             self._commit(tokens.listen)
-            await context.feed(None, self._deadline_s)
+            await context.feed(self._deadline_s)
         else:
             scripted = self._scripted_tokens(script) if script else None
             outcome = await self._generate(opening, settings, token_budget, scripted)
@@ -187,7 +190,9 @@ class Dialogue:
         stages, control = self._stages, self._tokens.id
         heard: list[Token] = [self._tokens.unit]
         for tiles in unit.frames:
-            seen = (stages.scheduler.submit(stages.vision, tile, self._deadline_s) for tile in tiles)
+            seen = (
+                stages.scheduler.submit(stages.vision, tile, self._deadline_s) for tile in tiles
+            )
             for index, rows in enumerate(await asyncio.gather(*seen)):
                 tag = "slice" if index else "image"
                 heard += [control(f"<{tag}>"), *embedded(rows), control(f"</{tag}>")]
@@ -206,18 +211,19 @@ class Dialogue:
         said: list[int] = []  # this unit's tokens so far
         if opening is Opening.START and not scripted:
             said.append(self._commit(tokens.speak))
+        proposals: list[int] = []
         while True:
             is_open = self.policy.phase is Phase.SPEAKING
             is_spent = token_budget is not None and max(len(said), is_open) > token_budget
             is_full = len(said) >= self._duplex.max_tokens_per_unit - 1
-            key = noise_key(self._seed_of(settings), "thinker", self.unit_index, len(said))
-            step = thinker.next_step(
-                tokens, settings.sampling, self.history, self._duplex.listen_prob_scale, key
-            )
-            fed = await self.context.feed(None if is_spent or is_full else step, self._deadline_s)
-            assert fed is not None
-            if len(said) > 1:
-                outcome.words.append(Cue(said[-1], Embedded(fed.hidden, len(fed.hidden) - 1)))
+            if len(proposals) == 2 and said == [tokens.speak]:
+                self.context.confirm_guess()
+                del proposals[0]
+            else:
+                fed = await self._propose(settings, len(said), samples=not (is_spent or is_full))
+                proposals = list(fed.proposals)
+                if len(said) > 1:
+                    outcome.words.append(Cue(said[-1], Embedded(fed.hidden, len(fed.hidden) - 1)))
 
             drawn = None
             if is_spent and is_open:
@@ -227,13 +233,35 @@ class Dialogue:
             elif scripted:
                 token = scripted[len(said)]
             else:
-                token, drawn = self._accept(fed.proposal, said)
+                token, drawn = self._accept(proposals[0], said)
             self._commit(token, drawn)
             if tokens.kind(token) in (Kind.LISTEN, Kind.END_UNIT):
                 outcome.is_listen &= not said
                 outcome.ends_turn = said[-1:] == [tokens.turn_eos]
                 return outcome
             said.append(token)
+
+    async def _propose(self, settings: Settings, place: int, *, samples: bool) -> Fed:
+        """Feed what is committed, and propose the unit's token number `place`.
+
+        A speaking unit nearly always begins with `speak`. So that is fed as a guess along with
+        the audio, and the token after it proposed as well, which saves a pass over the weights.
+        """
+        tokens, scale = self._tokens, self._duplex.listen_prob_scale
+        guess = tokens.speak if samples and not place else None
+        histories: list[Sequence[int]] = [self.history] if samples else []
+        if guess is not None:
+            histories.append([*self.history, guess][-thinker.REPETITION_WINDOW :])
+        seed = self._seed_of(settings)
+        steps = [
+            thinker.next_step(
+                tokens, settings.sampling, history, scale, noise_key(seed, self.unit_index, at)
+            )
+            for at, history in enumerate(histories, place)
+        ]
+        fed = await self.context.feed(self._deadline_s, *steps, guess=guess)
+        assert fed is not None
+        return fed
 
     def _accept(self, proposal: int, said: Sequence[int]) -> tuple[int, int | None]:
         """The token that a proposal becomes, and what the repetition history is to remember."""
@@ -285,5 +313,7 @@ class Dialogue:
         place = (script.offset_units + self.unit_index) % cycle
         if place < script.listen_units:
             return [tokens.listen]
-        words = tokens.encode("a") * min(script.tokens_per_unit, self._duplex.max_tokens_per_unit - 3)
+        words = tokens.encode("a") * min(
+            script.tokens_per_unit, self._duplex.max_tokens_per_unit - 3
+        )
         return [tokens.speak, *words, *[tokens.turn_eos] * (place == cycle - 1), tokens.chunk_eos]

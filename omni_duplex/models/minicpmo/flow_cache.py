@@ -37,7 +37,11 @@ class FlowCache:
     def free(self, own: Ints, code_count: int) -> "FlowCache":
         """Slots among `own` that a chunk of `code_count` codes can be written to."""
         frames = code_count * FRAMES_PER_CODE
-        codes, mel, dit = (own[~np.isin(own, held)] for held in (self.codes, self.mel, self.dit))
+        lists = self.codes, self.mel, self.dit
+        is_free = np.ones((len(lists), np.concatenate([own, *lists]).max() + 1), bool)
+        for line, held in zip(is_free, lists, strict=True):
+            line[held] = False
+        codes, mel, dit = (own[line[own]] for line in is_free)
         return FlowCache(codes[:code_count], mel[:frames], dit[:frames])
 
     def extended(self, chunk: "FlowCache", voice_frames: int) -> "FlowCache":

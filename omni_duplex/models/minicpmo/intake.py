@@ -204,20 +204,25 @@ class Intake:
     async def _read(self, append: _Append) -> None:
         heard = append.heard
         await self._look(append)
-        self._unit.force_listen |= heard.force_listen
         # Cut at unit boundaries first, so that speech marks only the units that hold it.
         cuts = range(UNIT_SAMPLES - self._filled, len(heard.samples), UNIT_SAMPLES)
         for piece in np.split(heard.samples, cuts):
-            scan = await self._listener.scan(piece, self.detection)
-            for output in scan.outputs:
-                await self._outbox.put(output)
-            self._unit.has_speech |= scan.has_speech if heard.is_speech is None else heard.is_speech
-            self._unit.force_listen |= heard.force_listen
-            self._unit.samples[self._filled : self._filled + len(piece)] = piece
+            unit = self._unit
+            unit.force_listen |= heard.force_listen
+            unit.samples[self._filled : self._filled + len(piece)] = piece
             self._filled += len(piece)
-            if self._filled == UNIT_SAMPLES:
+            if self._filled == UNIT_SAMPLES:  # the model encodes it while the detector reads
+                unit.is_scanned = asyncio.Event()
                 self._finish_unit(append.arrived_s)
                 self._on_work()
+            try:
+                scan = await self._listener.scan(piece, self.detection)
+                unit.has_speech |= scan.has_speech if heard.is_speech is None else heard.is_speech
+            finally:
+                if unit.is_scanned:
+                    unit.is_scanned.set()
+            for output in scan.outputs:
+                await self._outbox.put(output)
 
     async def _look(self, append: _Append) -> None:
         heard, unused = append.heard, append.tiles

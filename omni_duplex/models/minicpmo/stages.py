@@ -28,6 +28,7 @@ def measure_costs(networks: Networks) -> Costs:
     audio_frames = audio.max_cached + -audio.max_cached % page_size
     return Costs(
         thinker_token=networks.thinker.cache_shape.token_bytes,
+        embedding=networks.vocabulary.table[0].nbytes,
         audio_cache=audio_frames * audio.cache_shape.token_bytes,
         talker_token=networks.talker.decoder.cache_shape.token_bytes,
         flow_slot=networks.code2wav.slot_bytes,

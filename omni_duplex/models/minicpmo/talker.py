@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from omni_duplex.engine.decoder import Decoder
 from omni_duplex.engine.draws import Step, pack_steps, unpack_steps
-from omni_duplex.engine.feeding import Embedded, Token, last_of_rows, look_up
+from omni_duplex.engine.feeding import Embedded, Token, look_up
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.pages import BatchShape, Ints, Layout, PagePool, Row
 from omni_duplex.engine.scheduler import Stage
@@ -198,7 +198,8 @@ class TalkerStage(Stage[Utterance, list[int]]):
 
     def _feed_cues(self, table: Tensor, hidden: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
         x = self.talker.embed_cues(table[0], table[1], hidden)
-        return [last_of_rows(self.talker.decoder(x, self.pool.layers, plan), plan)]
+        last = (plan.query_starts[1:] - 1).clamp(min=0)
+        return [self.talker.decoder(x, self.pool.layers, plan).index_select(0, last)]
 
     def _step(
         self, recent: Tensor, plan: AttentionPlan, steps: Tensor, limits: Tensor, filters: bool

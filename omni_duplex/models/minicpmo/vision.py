@@ -62,7 +62,7 @@ def _table_indexes(patches: int, table_side: int) -> Tensor:
 
 
 class VisionStage(Stage[Tile, Tensor]):
-    """Gives [queries, width] on the host. Tiles of one size share a batch.
+    """Gives [queries, width]. Tiles of one size share a batch.
 
     Not graphed: sizes are the client's choice, and one tile already keeps a card busy.
     """
@@ -102,9 +102,7 @@ class VisionStage(Stage[Tile, Tensor]):
             heads = qkv.unflatten(2, (3, self._config.encoder.heads, -1))
             return self._ops.attention(*heads.unbind(2))
 
-        return [
-            each.clone() for each in self._resampler(self._stack(x, attend), rows, columns).cpu()
-        ]
+        return [each.clone() for each in self._resampler(self._stack(x, attend), rows, columns)]
 
     def warm_up(self) -> None:
         self.run([np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)])

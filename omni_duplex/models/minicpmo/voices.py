@@ -32,7 +32,7 @@ MAX_REFERENCE_TOKENS = int(MAX_REFERENCE_S * 10)
 TYPICAL_VOICE_S = 6
 SPEAKER_FILE = f"{CODE2WAV_FOLDER}/campplus.onnx"
 _TOKENIZER_FILE = f"{CODE2WAV_FOLDER}/speech_tokenizer_v2_25hz.onnx"
-_REMEMBERED_VOICES = 256  # each under 2 MB of host memory
+_REMEMBERED_VOICES = 256  # each at most 1.3 MB on the device
 
 
 class Identity(NamedTuple):

@@ -69,13 +69,13 @@ class CudaPlatform(TritonPlatform):
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.device)
+        torch.set_num_threads(1)  # host tensors are small, and waking a team takes longer
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        # From pageable memory the copy would wait for the work queued before it.
-        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).pin_memory()
 
     @torch.inference_mode()
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
