@@ -45,6 +45,7 @@ QUESTIONS = (
 )
 INSTRUCTIONS = "You are a voice assistant. Answer in three or four plain sentences."
 REPLY_TOKENS, LONG_REPLY_TOKENS = 20, 60
+LONG_REPLIES = 2
 APPEND_MS = 20
 BYTES_PER_MS = 2 * OUTPUT_RATE_HZ // 1000
 MIN_SPEED_UP, MAX_MEMORY_GB = 3, 4
@@ -79,6 +80,10 @@ class Baseline:
 class Turn:
     ended_s: float = 0
     events: list[Event] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        phrases = "|".join(event.text for event in self.events if event.text)
+        return f"{self.first_audio_s:.2f} s, least lead {min(self.leads_s):.2f} s: {phrases!r}"
 
     @property
     def first_audio_s(self) -> float:
@@ -167,7 +172,16 @@ async def measure(arguments: argparse.Namespace) -> dict[str, object]:
         baseline_s.append(baseline.first_audio_s(clip))
         detected.append(await take_turn(url, clip, True, REPLY_TOKENS))
         committed.append(await take_turn(url, clip, False, REPLY_TOKENS))
+        print(
+            f"baseline {baseline_s[-1]:.2f} s",
+            detected[-1],
+            committed[-1],
+            sep="\n",
+            file=sys.stderr,
+        )
+    for clip in clips[:LONG_REPLIES]:
         long.append(await take_turn(url, clip, True, LONG_REPLY_TOKENS))
+        print(long[-1], file=sys.stderr)
     talking_gb = max(memory_gb)
     await fill_contexts(url, arguments.fill)
     watcher.cancel()
@@ -190,7 +204,7 @@ async def measure(arguments: argparse.Namespace) -> dict[str, object]:
             name: round(medians_s["baseline"] / medians_s[name], 2)
             for name in ("detected", "committed")
         },
-        "replies_played": 3 * len(clips),
+        "replies_played": 2 * len(clips) + len(long),
         "gaps": sum(lead < 0 for lead in leads_s),
         "smallest_lead_ms": round(1000 * min(leads_s)),
         "memory_gb": round(talking_gb, 2),

@@ -138,7 +138,10 @@ class Transcriber:
             network = kind(config) if dummy else kind.from_pretrained(folder, use_safetensors=True)
         except (OSError, ValueError) as error:
             raise SetupError(f"--stt {name} is not a usable Whisper checkpoint: {error}") from error
-        self._network = scheduler.platform.quantize(network.eval().to(self._device, self._dtype))
+        self._network = network.eval().to(self._device, self._dtype)
+        # The decoder's layers are so small that quantizing would cost more than it saves.
+        large = torch.nn.ModuleList([network.model.encoder, network.proj_out])
+        network.model.encoder, network.proj_out = scheduler.platform.quantize(large).children()
         # An English-only checkpoint has no language or task tokens.
         self._languages = {tag[2:-2]: id_ for tag, id_ in rules.get("lang_to_id", {}).items()}
         self._end = self._id("<|endoftext|>")
@@ -242,7 +245,7 @@ class Transcriber:
     def _prompt_ids(self, prompt: str | None) -> list[int]:
         if not (prompt and prompt.strip()):
             return []
-        tail = " " + prompt.strip()[-16 * MAX_PROMPT_TOKENS :]
+        tail = " " + prompt.strip()[-16 * MAX_PROMPT_TOKENS :].encode(errors="replace").decode()
         ids = self._tokenizer.encode(tail, add_special_tokens=False, split_special_tokens=True)
         words = [id_ for id_ in ids if id_ < self._end]
         return [self._id("<|startofprev|>"), *words[-MAX_PROMPT_TOKENS:]]

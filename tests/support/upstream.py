@@ -10,6 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 HANG = object()  # in a script: send nothing more, and wait for the client to hang up
 
+# Lets SmolLM2, which was not trained to call tools, at least see them and their calls.
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}Tool: {{ tool.function | tojson }}{{ '\\n' }}{% endfor %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>\n"
+    "{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 def delta(finish_reason=None, **fields):
     return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish_reason}]}

@@ -82,6 +82,8 @@ class CascadeConversation:
         self._tasks: set[asyncio.Task[None]] = set(self._hearing.tasks)
         self._preparing: asyncio.Task[None] | None = None
         self._items: tuple[Item, ...] = ()  # the conversation, as far as it is known here
+        for task in self._hearing.tasks:
+            task.add_done_callback(self._note_deafness)
         self._prepare()
 
     def configure(self, settings: Settings) -> None:
@@ -154,6 +156,10 @@ class CascadeConversation:
         finally:
             self._on_close()
             await self._chat.close()
+
+    def _note_deafness(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._outbox.fail(error)
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(job)

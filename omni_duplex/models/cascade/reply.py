@@ -21,7 +21,9 @@ CLAUSE_LEAD_S = 1.5
 WORDS_LEAD_S = 0.6
 # The first clause is not waited for longer than this, once it has some words.
 FIRST_CLAUSE_PATIENCE_S = 0.3
-FIRST_PHRASE_WORDS = 4
+FIRST_PHRASE_WORDS, LATER_PHRASE_WORDS = 4, 2
+# A model slower than this cannot write its next words while a mere "Well," plays.
+SLOW_PIECE_S = 0.05
 TEXT_TOKEN_PATIENCE_S = 0.5  # text-only output has no listener who could run dry
 
 
@@ -41,6 +43,7 @@ class Reply:
         self._phrases = Phrases()
         self._created_s = time.monotonic()
         self._first_text_s: float | None = None
+        self._piece_count = 0
         self._dry_s: float | None = None  # None until there is audio
         self._refusal: Refused | None = None
 
@@ -71,6 +74,7 @@ class Reply:
         self.text += text
         if self._settings.speaks:
             self._first_text_s = self._first_text_s or time.monotonic()
+            self._piece_count += 1
             self._phrases.feed(text)
             await self._speak_phrases(is_complete=False)
         else:
@@ -84,12 +88,15 @@ class Reply:
     def _next_phrase(self, is_complete: bool) -> str:
         now_s = time.monotonic()
         if self._dry_s is None:
-            waited = now_s - (self._first_text_s or now_s) > FIRST_CLAUSE_PATIENCE_S
-            haste = Haste.WORDS if waited else Haste.CLAUSE
+            waited_s = now_s - (self._first_text_s or now_s)
+            is_slow = waited_s > SLOW_PIECE_S * self._piece_count
+            if is_slow and not is_complete and len(self.text.split()) <= FIRST_PHRASE_WORDS:
+                return ""
+            haste = Haste.WORDS if waited_s > FIRST_CLAUSE_PATIENCE_S else Haste.CLAUSE
             return self._phrases.take(haste, FIRST_PHRASE_WORDS, is_complete)
         lead_s = self._dry_s - now_s
         haste = Haste(sum(lead_s < bound_s for bound_s in (CLAUSE_LEAD_S, WORDS_LEAD_S)))
-        return self._phrases.take(haste, is_complete=is_complete)
+        return self._phrases.take(haste, LATER_PHRASE_WORDS, is_complete)
 
     async def _speak(self, phrase: str, mark: str) -> None:
         settings, untold, sent_samples = self._settings, phrase, 0

@@ -27,6 +27,7 @@ from omni_duplex.core.settings import (
 )
 from omni_duplex.engine.feeding import FeedStage
 from omni_duplex.models import cascade
+from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.whisper import Transcriber
 from tests.support.cascade import shared_cascade, speech
@@ -128,7 +129,7 @@ async def test_a_turn_feeds_the_model_only_what_is_new(fed):
         assert "Rome" in done.output[0].text
 
 
-async def test_new_instructions_reach_the_model(fed):
+async def test_new_instructions_reach_the_model():
     async with talking() as talk:
         talk.session.configure(
             replace(BASE, instructions=Instructions("Your name is Bartholomew."))
@@ -283,6 +284,14 @@ async def test_a_failed_step_ends_only_that_response(monkeypatch, stage, method)
         assert "secret" not in outcome.error
         talk.ask(QUESTION)
         assert await talk.answer()
+
+
+async def test_a_failed_detector_ends_the_session_rather_than_leaving_it_deaf(monkeypatch):
+    async with talking() as talk:
+        monkeypatch.setattr(VoiceDetector, "_rate_all", lambda *_: 1 / 0)
+        talk.hear(silence(RATE))
+        with pytest.raises(ZeroDivisionError):
+            await talk.next(events.SpeechStarted)
 
 
 async def test_pending_input_is_bounded_and_a_cancel_still_acts(fed):
