@@ -92,8 +92,8 @@ class NpuPlatform(VendorOperations):
     def synchronize(self) -> None:
         self._npu.synchronize(self.device)
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).pin_memory()
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
         if self.rerun_lengths is not None:
