@@ -68,6 +68,7 @@ async def test_a_reader_that_stops_pauses_only_its_own_session_and_then_loses_it
     model = ScriptedModel()
     with serve(model, Limits(send_timeout_s=2)) as served:
         async with sdk_client(served) as healthy, raw_client(served, max_queue=1) as stalled:
+            await stalled.next("session.created")
             model.is_endless = True
             await stalled.say("Go on for ever")
             conversation = model.conversations[-1]

@@ -1,7 +1,11 @@
 """Clients that do things at random, from a seeded `random.Random`."""
 
+import asyncio
 import base64
 from collections import Counter
+from contextlib import suppress
+
+from websockets.exceptions import ConnectionClosed
 
 from tests.support.realtime import of_type, raw_client
 
@@ -83,12 +87,24 @@ async def assert_each_response_ends_once(client):
 
 async def connect_and_drop(served, chance):
     """Leave before the session opens, before the first audio or mid-response, politely or not."""
+    while True:
+        try:
+            return await _connect_and_drop(served, chance)
+        except ConnectionClosed as closed:
+            # Clients that have left hold their slots until the model has opened their sessions.
+            assert closed.rcvd and closed.rcvd.reason == "resource_exhausted"
+            await asyncio.sleep(0.05)
+
+
+async def _connect_and_drop(served, chance):
     query = chance.choice(["", "duplex=1", "duplex=1&autostart=0"])
     async with raw_client(served, query, max_queue=None) as client:
         await client.send("session.update", session={})
         await client.say("Hello")
-        for _ in range(chance.randrange(12)):
-            if (await client.receive())["type"] == "response.done":
-                break
+        with suppress(TimeoutError):
+            async with asyncio.timeout(chance.choice([0.002, 0.02, 0.05] * 3 + [60])):
+                for _ in range(chance.randrange(12)):
+                    if (await client.receive())["type"] == "response.done":
+                        break
         if chance.random() < 0.5:
             client.socket.transport.abort()
