@@ -100,7 +100,8 @@ def time_sampler(platform: Platform, rows: int = 64) -> None:
     ours_ms = do_bench_cudagraph(lambda: platform.sample(logits, sampling), return_mode="median")
     sort_ms = do_bench_cudagraph(lambda: full_sort_sample(logits), return_mode="median")
     print(
-        f"sampler, batch {rows}: {ours_ms:.3f} ms; full sort {sort_ms:.3f} ms, {sort_ms / ours_ms:.1f}x"
+        f"sampler, batch {rows}: {ours_ms:.3f} ms; "
+        f"full sort {sort_ms:.3f} ms, {sort_ms / ours_ms:.1f}x"
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.operands import SCRATCH_PAGE, HostLengths, LayerCache
@@ -24,12 +25,17 @@ class CacheShape(NamedTuple):
     def token_bytes(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size * self.dtype.itemsize
 
-    def allocate(self, pages: int, page_size: int, device: torch.device) -> list[LayerCache]:
+    def allocate(self, pages: int, page_size: int, device: torch.device) -> Tensor:
+        """[layers, keys and values, pages, page size, G, D]."""
         # Left untouched, so that a CPU commits only the pages that are used.
         size = (self.layers, 2, pages, page_size, self.kv_heads, self.head_size)
         memory = torch.empty(size, dtype=self.dtype, device=device)
         memory[:, :, SCRATCH_PAGE] = 0
-        return [LayerCache(keys, values) for keys, values in memory]
+        return memory
+
+
+def split_layers(memory: Tensor) -> list[LayerCache]:
+    return [LayerCache(keys, values) for keys, values in memory]
 
 
 class PageAllocator:
@@ -61,7 +67,8 @@ class PageAllocator:
 class PagePool(PageAllocator):
     def __init__(self, shape: CacheShape, tokens: int, platform: Platform) -> None:
         super().__init__(-(-tokens // platform.page_size), platform.page_size)
-        self.layers = shape.allocate(self.page_count + 1, self.page_size, platform.device)
+        self.memory = shape.allocate(self.page_count + 1, self.page_size, platform.device)
+        self.layers = split_layers(self.memory)
 
     def slots(self, pages: Ints, start: int, count: int) -> Ints:
         positions = np.arange(start, start + count, dtype=np.int32)

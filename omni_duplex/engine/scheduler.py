@@ -9,6 +9,7 @@ in any batch of the stage that they are waiting for.
 
 import asyncio
 import logging
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -65,6 +66,8 @@ class Scheduler:
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
+        # Each tensor call gives up the GIL, and would wait 5 ms for it behind a busy event loop.
+        sys.setswitchinterval(0.0005)
         self.healthy = True
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
         self._waiting: list[_Waiting] = []

@@ -57,7 +57,8 @@ def open_safetensors(folder: Path) -> Checkpoint:
             shard = safe_open(require(folder / file), "pt")
         except SafetensorError as error:
             raise SetupError(f"{folder / file} is damaged: {error}") from error
-        readers |= {name: partial(shard.get_tensor, name) for name in shard.keys()}  # noqa: SIM118
+        names = shard.keys()  # type: ignore[no-untyped-call]
+        readers |= {name: partial(shard.get_tensor, name) for name in names}
     return Checkpoint(str(folder), readers)
 
 
@@ -120,7 +121,7 @@ class Weights:
         wide = self.as_type(torch.float32) / "parametrizations.weight"
         gain = wide.get("original0", shape[0], *[1] * (len(shape) - 1))
         direction = wide.get("original1", *shape)
-        length = direction.flatten(1).norm(dim=1).view_as(gain)
+        length: Tensor = direction.flatten(1).norm(dim=1).view_as(gain)
         return (direction * (gain / length)).to(self.dtype)
 
     def linear(

@@ -58,6 +58,9 @@ class Deployment(BaseModel):
     memory_fraction: float | None = Field(
         None, gt=0, le=1, description="share of free device memory that caches may take"
     )
+    host_cache: bool = Field(
+        ModelOptions.host_cache, description="MiniCPM-o: keep idle caches in pinned host memory"
+    )
     graphs: bool | None = Field(None, description="capture device graphs")
     max_pending_input_s: float = Field(
         ModelOptions.max_pending_input_s, gt=0, description="audio sent ahead of the model"

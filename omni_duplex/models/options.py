@@ -17,6 +17,7 @@ class ModelOptions:
     max_sessions: int | None = None
     max_context: int | None = None  # positions of the language model per session
     memory_fraction: float | None = None  # of the device's free memory, for caches
+    host_cache: bool = False  # keep idle caches in pinned host memory
     graphs: bool | None = None
     max_pending_input_s: float = 360  # audio that a session may send ahead of the model
     max_image_pixels: int = 4096 * 4096

@@ -12,6 +12,7 @@ class Outbox:
     def __init__(self, capacity: int = 64) -> None:
         self._capacity = capacity
         self._outputs: deque[Output] = deque()
+        self._failure: BaseException | None = None
         self._has_output = asyncio.Event()
         self._has_room = asyncio.Event()
 
@@ -29,8 +30,15 @@ class Outbox:
         self._outputs.append(output)
         self._has_output.set()
 
+    def fail(self, error: BaseException) -> None:
+        """A producer died. The session learns of it once it has read what came before."""
+        self._failure = error
+        self._has_output.set()
+
     async def get(self) -> Output:
         while not self._outputs:
+            if self._failure:
+                raise self._failure
             self._has_output.clear()
             await self._has_output.wait()
         self._has_room.set()

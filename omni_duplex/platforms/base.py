@@ -5,7 +5,8 @@ No operation may wait for the device. `conformance` holds every backend to the s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -70,6 +71,16 @@ class Platform(ABC):
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return self.stage(array).to(self.device, non_blocking=True)
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Lasting host memory that the device copies to and from at full speed."""
+        return torch.empty(*shape, dtype=dtype)
+
+    @contextmanager
+    def side_queue(self) -> Iterator[None]:
+        """What is queued inside may run beside the device's other work, and is done on leaving."""
+        yield
+        self.synchronize()
 
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
         """Record `run` without executing it. It has run once already on the same shapes."""
@@ -195,8 +206,8 @@ class Platform(ABC):
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Unmasked attention without a cache. Everything is [B, tokens, H, D]."""
-        operands = (each.transpose(1, 2) for each in (queries, keys, values))
-        return functional.scaled_dot_product_attention(*operands).transpose(1, 2)
+        queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
+        return functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
 
     # Sampling
 

@@ -77,7 +77,7 @@ def _attended(queries: Exact, keys: Exact, values: Exact, causal: bool) -> Exact
     keys, values = (each.repeat(group, axis=1).transpose(1, 0, 2) for each in (keys, values))
     scores = queries.transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / np.sqrt(queries.shape[2])
     if causal:
-        visible = np.tri(*scores.shape[1:], scores.shape[2] - scores.shape[1], dtype=bool)
+        visible = np.tri(len(queries), keys.shape[1], keys.shape[1] - len(queries), dtype=bool)
         scores = np.where(visible, scores, -np.inf)
     return (_softmax(scores) @ values).transpose(1, 0, 2)
 

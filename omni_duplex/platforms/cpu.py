@@ -1,5 +1,6 @@
 """The CPU: the portable operations as they stand, with int8 weights for the layers that ask."""
 
+import math
 import platform
 import warnings
 
@@ -17,7 +18,7 @@ def _hadamard() -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < _BLOCK:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-    return matrix / _BLOCK**0.5
+    return matrix / math.sqrt(_BLOCK)
 
 
 class Int8Linear(nn.Module):

@@ -1,4 +1,4 @@
-"""A CPU platform with graphs, so that padding, buckets and static inputs are tested without a card."""
+"""A CPU platform with graphs, to test padding, buckets and static inputs without a card."""
 
 from dataclasses import replace
 

@@ -16,7 +16,7 @@ def add_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     for name in names:
         field = Deployment.model_fields[name]
         meaning = f"{field.description}" + (f" (default: {field.default})" if field.default else "")
-        if field.annotation == bool | None:
+        if field.annotation in (bool, bool | None):
             parser.add_argument(
                 _flag(name), action=BooleanOptionalAction, default=SUPPRESS, help=meaning
             )

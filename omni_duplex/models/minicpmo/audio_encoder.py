@@ -1,9 +1,10 @@
 """Audio to Thinker embeddings: a second at a time with a paged cache, or a reference clip whole."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -40,7 +41,7 @@ class AudioEncoder:
         self.cache_shape = CacheShape(
             audio.layers, audio.heads, width // audio.heads, weights.dtype
         )
-        # The authors empty the cache when a unit and two spare frames would reach the last position.
+        # The authors empty the cache when a unit and two spare frames would fill the positions.
         self.max_cached = (config.audio_positions - 3) // UNIT_FRAMES * UNIT_FRAMES
         self._pool_size = config.audio_pool
         self._conv1 = apm.convolution("conv1", MEL_BINS, width, 3)
@@ -91,12 +92,13 @@ class AudioStage(Stage[Second, Encoded]):
     name = "audio_encoder"
     depth = 2
 
-    def __init__(self, encoder: AudioEncoder, sessions: int) -> None:
+    def __init__(self, encoder: AudioEncoder, sessions: int, resident: int) -> None:
+        """The pool holds `resident` whole caches, and one for reference clips."""
         self.max_rows = min(sessions, 32)
         self.encoder = encoder
         page_size = encoder.platform.page_size
         session_frames = encoder.max_cached + -encoder.max_cached % page_size
-        self.pool = PagePool(encoder.cache_shape, (sessions + 1) * session_frames, encoder.platform)
+        self.pool = PagePool(encoder.cache_shape, (resident + 1) * session_frames, encoder.platform)
         self._reference_pages = self.pool.take(encoder.max_cached)
         self._graphs = Graphs(encoder.platform)
 
@@ -153,12 +155,16 @@ def streaming_mel(cuts: Tensor, unit_index: Tensor, earlier_peak: Tensor) -> tup
     return mel.mT, torch.stack([frame_peaks[:, 2:102].amax(1), as_oldest.amax(1)], 1)
 
 
+# Given the frames that it holds and those to be added, a session's pages for one step.
+AudioCache: TypeAlias = Callable[[int, int], AbstractAsyncContextManager[Ints]]
+
+
 class AudioStream:
     """One session's place in its microphone stream."""
 
-    def __init__(self, stage: AudioStage, pages: Ints) -> None:
+    def __init__(self, stage: AudioStage, cache: AudioCache) -> None:
         self._stage = stage
-        self._pages = pages
+        self._cache = cache
         self._before = silence(_SAMPLES_BEFORE)
         self._unit_index = 0
         self._retained: deque[tuple[float, float]] = deque()  # each earlier second's two peaks
@@ -171,9 +177,10 @@ class AudioStream:
         cached = self.cached % self._stage.encoder.max_cached
         seen = np.concatenate([self._before, samples[:-_SAMPLES_UNSEEN]])
         cut = np.concatenate([seen, seen[-2 : -2 - _SAMPLES_MIRRORED : -1]])
-        second = Second(cut, self._unit_index, max(peaks, default=_NO_PEAK), self._pages, cached)
+        async with self._cache(cached, UNIT_FRAMES) as pages:
+            second = Second(cut, self._unit_index, max(peaks, default=_NO_PEAK), pages, cached)
+            encoded = await scheduler.submit(self._stage, second, deadline_s)
 
-        encoded = await scheduler.submit(self._stage, second, deadline_s)
         self._before = samples[-_SAMPLES_BEFORE:]
         self._unit_index += 1
         self._retained.append((encoded.peak, encoded.peak_if_oldest))

@@ -7,11 +7,14 @@ from omni_duplex.models.minicpmo.conformer import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.context import MIN_CONTEXT
 from omni_duplex.models.minicpmo.flow_cache import turn_slots
 from omni_duplex.models.minicpmo.voices import CODES_PER_S, MAX_VOICE_FRAMES, TYPICAL_VOICE_S
+from omni_duplex.models.options import ModelOptions
 
 DEFAULT_CONTEXT = 4096
 LONGEST_DERIVED_CONTEXT = 8192
 MOST_SESSIONS = 256
 SPEAKING_SHARE = 0.58  # of the sessions can speak at once: half, and a margin for chance
+_LEAST_SPEAKING_SHARE = 0.45  # when the operator fixes both the sessions and the context
+_VISITING_AUDIO_CACHES = 20  # a round's worth
 READING_CONTEXT = 2048  # of the Thinker, for text to speech: one passage at a time
 _TALKER_TOKENS_PER_TURN = 256  # on average: a turn 8 s in
 
@@ -36,6 +39,11 @@ class Capacity:
     context: int
     flow_slots: int
     talker_tokens: int
+    parks_audio: bool
+
+    @property
+    def resident_audio_caches(self) -> int:
+        return min(self.sessions, _VISITING_AUDIO_CACHES) if self.parks_audio else self.sessions
 
     @property
     def turns(self) -> int:
@@ -44,25 +52,28 @@ class Capacity:
         return (self.flow_slots - frames) // turn_slots(frames)
 
 
-def plan_capacity(
-    budget: float, costs: Costs, sessions: int | None, context: int | None
-) -> Capacity:
-    """Whichever of `sessions` and `context` is None follows from the other and the budget."""
+def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacity:
+    """Whichever of the sessions and the context is not given follows from the other."""
+    sessions, context = options.max_sessions, options.max_context
     turn = turn_slots(TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE)
     turn_bytes = turn * costs.flow_slot + _TALKER_TOKENS_PER_TURN * costs.talker_token
+    token_bytes = costs.thinker_token + costs.embedding
     # Whatever the load, one turn in the longest voice must fit, and one passage to read.
     least_slots = MAX_VOICE_FRAMES + turn_slots(MAX_VOICE_FRAMES)
     least_talker_tokens = 2 * costs.talker_positions
     budget -= least_slots * costs.flow_slot + least_talker_tokens * costs.talker_token
     budget -= READING_CONTEXT * costs.thinker_token + costs.audio_cache
-    beside_context = costs.audio_cache + SPEAKING_SHARE * turn_bytes
-    token_bytes = costs.thinker_token + costs.embedding
+    audio_bytes = costs.audio_cache
+    if options.host_cache:
+        audio_bytes = 0
+        budget -= (min(_VISITING_AUDIO_CACHES, sessions or MOST_SESSIONS) + 1) * costs.audio_cache
+    share = _LEAST_SPEAKING_SHARE if sessions and context else SPEAKING_SHARE
+    beside_context = audio_bytes + share * turn_bytes
 
-    if context is None and sessions:
+    if sessions and not context:
         fitting = int((budget / sessions - beside_context) / token_bytes)
-        context = min(
-            max(fitting - fitting % costs.page_size, MIN_CONTEXT), LONGEST_DERIVED_CONTEXT
-        )
+        context = max(fitting - fitting % costs.page_size, MIN_CONTEXT)
+        context = min(context, LONGEST_DERIVED_CONTEXT)
     context = min(context or DEFAULT_CONTEXT, costs.thinker_positions)
     if context < MIN_CONTEXT:
         raise SetupError(f"--max-context must be at least {MIN_CONTEXT} for MiniCPM-o.")
@@ -71,12 +82,17 @@ def plan_capacity(
     if most < (sessions or 1):
         raise SetupError(
             f"With a context of {context} tokens, the free memory holds {most} sessions, not "
-            f"{sessions or 1}. Lower --max-sessions or --max-context, or raise --memory-fraction."
+            f"{sessions or 1}. Lower --max-sessions or --max-context, or see --host-cache and "
+            "--memory-fraction."
         )
     sessions = sessions or min(most, MOST_SESSIONS)
 
     # What is left lets more speak at once, up to everyone, each in a voice of their own.
-    spare = budget - sessions * (context_bytes + costs.audio_cache)
-    turns = min(spare / turn_bytes, 2 * sessions)
-    talker_tokens = least_talker_tokens + int(turns * _TALKER_TOKENS_PER_TURN)
-    return Capacity(sessions, context, least_slots + int(turns * turn), talker_tokens)
+    turns = min((budget - sessions * (context_bytes + audio_bytes)) / turn_bytes, 2 * sessions)
+    return Capacity(
+        sessions,
+        context,
+        flow_slots=least_slots + int(turns * turn),
+        talker_tokens=least_talker_tokens + int(turns * _TALKER_TOKENS_PER_TURN),
+        parks_audio=options.host_cache,
+    )

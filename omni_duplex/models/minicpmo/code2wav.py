@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from omni_duplex.core.pcm import Samples
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.pages import BatchShape, Ints, Layout
+from omni_duplex.engine.pages import BatchShape, Ints, Layout, split_layers
 from omni_duplex.engine.scheduler import Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import MEL_BINS, FlowConfig
@@ -95,7 +95,7 @@ class Code2WavStage(Stage[Chunk, Sounded]):
         self._graphs = Graphs(self._platform)
         shape, device = networks.dit.cache_shape, self._platform.device
         # A slot is two one-token pages of the DiT, one for each branch.
-        self._dit_caches = shape.allocate(BRANCHES * (slot_count + 1), 1, device)
+        self._dit_caches = split_layers(shape.allocate(BRANCHES * (slot_count + 1), 1, device))
         size = networks.conformer.layer_count, slot_count + 1, 2 * networks.conformer.width
         conformer_memory = torch.empty(size, dtype=shape.dtype, device=device)
         conformer_memory[:, SCRATCH_PAGE] = 0

@@ -70,7 +70,7 @@ class _FlowLoader(yaml.SafeLoader):
     """flow.yaml tags its mappings with Python classes to build. Here they stay mappings."""
 
 
-_FlowLoader.add_multi_constructor(  # type: ignore[no-untyped-call]
+_FlowLoader.add_multi_constructor(
     "!new:", lambda loader, _, node: loader.construct_mapping(node, deep=True)
 )
 

@@ -43,7 +43,7 @@ class _Layer:
         cache.index_copy_(0, slots[:, -frames:].flatten(), qkv[..., width:].flatten(0, 1))
         held = cache.index_select(0, slots.flatten()).view(rows, length, 2, *self._heads)
         keys, values = held.permute(2, 0, 3, 1, 4)  # [B, H, L, D]
-        queries = qkv[..., :width].unflatten(2, self._heads).transpose(1, 2)
+        queries = torch.unflatten(qkv[..., :width], 2, self._heads).transpose(1, 2)
         scale = self._heads[1] ** -0.5
 
         # Column m is distance L - 1 - m, so query i finds key j in column T - 1 - i + j.

@@ -108,7 +108,7 @@ class Context:
         self._head, self._closed = len(head), len(self.tokens)
 
     async def _evict(self, count: int, memory: list[int], deadline_s: float) -> None:
-        """Drop the oldest segments and re-rotate the others' keys. Nothing in them is recomputed."""
+        """Drop the oldest segments and re-rotate the others' keys, recomputing nothing in them."""
         is_cached = self._fed > 0 and len(self.tokens) <= self._limit
         if is_cached:
             await self.feed(deadline_s)  # the closing tokens still see what is to go

@@ -160,7 +160,9 @@ class Dialogue:
         heard = await self._perceive(unit)
         if unit.is_scanned:
             await unit.is_scanned.wait()
-        must_close = self._is_interrupted and self.policy.phase is Phase.SPEAKING
+        scripted = self._scripted_tokens(script) if script else None
+        must_stop = self._is_interrupted or scripted == [tokens.listen]
+        must_close = must_stop and self.policy.phase is Phase.SPEAKING
         self._is_interrupted = False
         opening = self.policy.begin_unit(
             has_speech=unit.has_speech,
@@ -178,7 +180,6 @@ class Dialogue:
             self._commit(tokens.listen)
             await context.feed(self._deadline_s)
         else:
-            scripted = self._scripted_tokens(script) if script else None
             outcome = await self._generate(opening, settings, token_budget, scripted)
         context.tokens.append(tokens.unit_end)
         said = [word.table_row for word in outcome.words]

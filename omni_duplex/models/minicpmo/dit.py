@@ -98,9 +98,9 @@ class DiT:
             x = torch.cat([mel.to(self._dtype).repeat_interleave(BRANCHES, dim=0), conditions], -1)
             step_caches = caches[step * depth : (step + 1) * depth]
             both = self._velocity(step, x, lengths, tails[step], new_tails[step], step_caches, plan)
-            guided, free = both.float().unflatten(0, (rows, BRANCHES)).unbind(1)
+            guided, free = torch.unflatten(both.float(), 0, (rows, BRANCHES)).unbind(1)
             mel = mel.add(free.lerp(guided, 1 + self._guidance), alpha=size)
-        return mel, new_tails.unflatten(3, (rows, BRANCHES)).movedim(3, 0)
+        return mel, torch.unflatten(new_tails, 3, (rows, BRANCHES)).movedim(3, 0)
 
     def _velocity(
         self,

@@ -6,7 +6,7 @@ real matrix products, and nothing is resampled downwards, as some devices cannot
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ class _Convolution:
         self._bias = bias
         self._up = up
         reach = dilation * (weight.shape[2] - 1) + 1
-        self._geometry = {
+        self._geometry: dict[str, Any] = {
             "stride": (1, stride),
             "padding": (0, (reach - stride) // 2),
             "dilation": (1, dilation),
@@ -64,7 +64,7 @@ class _Convolution:
     def __call__(self, x: Tensor) -> Tensor:
         convolve = functional.conv_transpose2d if self._up else functional.conv2d
         image = x[:, None].permute(0, 3, 1, 2)
-        y: Tensor = convolve(image, self._weight, self._bias, **self._geometry)  # type: ignore[arg-type]
+        y: Tensor = convolve(image, self._weight, self._bias, **self._geometry)
         return y.permute(0, 2, 3, 1)[:, 0]
 
 
@@ -183,7 +183,7 @@ class HiFT:
     def _synthesise(self, spectrum: Tensor, frames: Tensor) -> Tensor:
         pieces = spectrum @ self._synthesis  # [B, frames, _FFT]
         both = _masked(torch.cat([pieces, self._window_power.expand_as(pieces)], -1), frames)
-        hops = both.unflatten(2, (2, _FFT // _HOP, _HOP)).movedim(2, 0).unbind(3)
+        hops = both.view(len(both), -1, 2, _FFT // _HOP, _HOP).movedim(2, 0).unbind(3)
         shifted = [
             functional.pad(hop, (0, 0, at, len(hops) - 1 - at)) for at, hop in enumerate(hops)
         ]

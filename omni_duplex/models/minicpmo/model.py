@@ -88,7 +88,7 @@ class MiniCpm:
 
     def close(self) -> None:
         self._shared.detector.close()
-        self.stages.scheduler.close()
+        self.stages.close()
 
 
 def _load_stages(folder: Path, scheduler: Scheduler, options: ModelOptions) -> Stages:
@@ -113,7 +113,7 @@ def _load_stages(folder: Path, scheduler: Scheduler, options: ModelOptions) -> S
     free_bytes = platform.free_memory_bytes()
     budget = free_bytes * (options.memory_fraction or platform.cache_memory_fraction)
     costs = measure_costs(networks)
-    planned = capacity.plan_capacity(budget, costs, options.max_sessions, options.max_context)
+    planned = capacity.plan_capacity(budget, costs, options)
     logger.info("Warming up, with %.1f of %.1f GB for caches", budget / 1e9, free_bytes / 1e9)
     stages = Stages(scheduler, config, networks, planned, tokens, identify, clip)
     stages.warm_up()

@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from omni_duplex.core.errors import Exhausted
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import ReferenceClip
 from omni_duplex.engine.feeding import FeedStage
 from omni_duplex.engine.pages import Ints, PageAllocator, PagePool
+from omni_duplex.engine.parking import Parking
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.minicpmo.audio_encoder import AudioStage
+from omni_duplex.models.minicpmo.audio_encoder import AudioCache, AudioStage
 from omni_duplex.models.minicpmo.capacity import READING_CONTEXT, Capacity, Costs
 from omni_duplex.models.minicpmo.code2wav import Code2WavStage
 from omni_duplex.models.minicpmo.config import Config
@@ -43,7 +46,8 @@ class Seat:
     """A session's pages. It owns them from admission, so it can never run out."""
 
     thinker: Ints
-    audio: Ints
+    audio: AudioCache
+    release_audio: Callable[[], None]
 
 
 class Stages:
@@ -79,7 +83,10 @@ class Stages:
         )
         self.reading_pages = self.thinker.pool.take(READING_CONTEXT)
         self.reading_lock = asyncio.Lock()
-        self.audio = AudioStage(networks.audio, sessions)
+        self.audio = AudioStage(networks.audio, sessions, capacity.resident_audio_caches)
+        self._parking = None
+        if capacity.parks_audio:
+            self._parking = Parking(scheduler, self.audio.pool, sessions, networks.audio.max_cached)
         self.vision = networks.vision
         self.voices = Voices(scheduler, self.audio, identify, default_voice)
 
@@ -101,13 +108,26 @@ class Stages:
         if self._seated >= self.max_sessions:
             raise Exhausted(f"All {self.max_sessions} sessions are in use.")
         self._seated += 1
-        audio_pages = self.audio.pool.take(self.audio.encoder.max_cached)
-        return Seat(self.thinker.pool.take(self.max_context), audio_pages)
+        thinker_pages = self.thinker.pool.take(self.max_context)
+        if parking := self._parking:
+            parked = parking.take()
+            return Seat(
+                thinker_pages, partial(parking.visit, parked), partial(parking.give_back, parked)
+            )
+        pages = self.audio.pool.take(self.audio.encoder.max_cached)
+        return Seat(
+            thinker_pages, lambda *_: nullcontext(pages), partial(self.audio.pool.give_back, pages)
+        )
 
     def leave_seat(self, seat: Seat) -> None:
         self._seated -= 1
         self.thinker.pool.give_back(seat.thinker)
-        self.audio.pool.give_back(seat.audio)
+        seat.release_audio()
+
+    def close(self) -> None:
+        if self._parking:
+            self._parking.close()
+        self.scheduler.close()
 
     def used_ratios(self) -> dict[str, float]:
         return {

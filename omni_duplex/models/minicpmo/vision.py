@@ -38,7 +38,7 @@ class _Resampler:
         queries = self._to_query(questions).expand(len(x), -1, -1)
         keys = self._to_key(x + _grid_sinusoids(rows, columns, x.shape[2], x.device).to(x.dtype))
         heads = (
-            each.unflatten(2, (-1, _RESAMPLER_HEAD_SIZE))
+            torch.unflatten(each, 2, (-1, _RESAMPLER_HEAD_SIZE))
             for each in (queries, keys, self._to_value(x))
         )
         x = self._merge(self._ops.attention(*heads).flatten(2))
@@ -99,7 +99,7 @@ class VisionStage(Stage[Tile, Tensor]):
         x = x + self._positions[self._ops.upload(lines.flatten().numpy())]
 
         def attend(_: int, qkv: Tensor) -> Tensor:
-            heads = qkv.unflatten(2, (3, self._config.encoder.heads, -1))
+            heads = torch.unflatten(qkv, 2, (3, self._config.encoder.heads, -1))
             return self._ops.attention(*heads.unbind(2))
 
         return [each.clone() for each in self._resampler(self._stack(x, attend), rows, columns)]

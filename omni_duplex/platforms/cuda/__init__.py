@@ -1,6 +1,7 @@
 """NVIDIA cards: Triton kernels and CUDA graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -36,6 +37,7 @@ class CudaPlatform(TritonPlatform):
         torch.backends.cuda.enable_cudnn_sdp(False)
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._side_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self._peak_bytes = 0
 
     @classmethod
@@ -76,6 +78,15 @@ class CudaPlatform(TritonPlatform):
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).pin_memory()
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(*shape, dtype=dtype, pin_memory=True)
+
+    @contextmanager
+    def side_queue(self) -> Iterator[None]:
+        with torch.cuda.stream(self._side_stream):
+            yield
+        self._side_stream.synchronize()
 
     @torch.inference_mode()
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:

@@ -1,0 +1,78 @@
+import asyncio
+import time
+
+import pytest
+
+from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.platforms import select_platform
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
+
+
+class Logged(Stage):
+    def __init__(self, log, name, max_rows=8, depth=0):
+        self.log, self.name, self.max_rows, self.depth = log, name, max_rows, depth
+
+    def run(self, items):
+        self.log.append((self.name, list(items)))
+        if "bad" in items:
+            raise RuntimeError("boom")
+        return [item * 2 for item in items]
+
+
+@pytest.fixture
+def scheduler():
+    scheduler = Scheduler(select_platform("cpu"))
+    yield scheduler
+    scheduler.close()
+
+
+async def test_the_earliest_deadline_picks_the_stage_and_others_ride_along(scheduler):
+    log = []
+    first, second = Logged(log, "first"), Logged(log, "second", max_rows=2)
+    work = [(first, 1, 5), (second, 2, 9), (second, 3, 1), (second, 4, 7), (first, 5, 8)]
+    results = await asyncio.gather(*(scheduler.submit(*each) for each in work))
+    assert results == [2, 4, 6, 8, 10]
+    assert log == [("second", [3, 4]), ("first", [1, 5]), ("second", [2])]
+
+
+async def test_a_cohort_waits_for_its_slowest_member_but_not_for_newcomers(scheduler):
+    log, late = [], []
+    think, speak = Logged(log, "think", depth=1), Logged(log, "speak", depth=2)
+
+    async def unit(name, steps):
+        deadline_s = time.monotonic() + 1
+        for _ in range(steps):
+            await scheduler.submit(think, name, deadline_s)
+        if name == "b":
+            late.append(asyncio.create_task(unit("late", 1)))
+        await scheduler.submit(speak, name, deadline_s)
+
+    await asyncio.gather(unit("a", 1), unit("b", 2))
+    await late[0]
+    assert log[:3] == [("think", ["a", "b"]), ("think", ["b"]), ("speak", ["a", "b"])]
+
+
+async def test_a_failure_reaches_only_its_batch(scheduler):
+    stage = Logged([], "stage", max_rows=2)
+    submitted = (scheduler.submit(stage, item, at) for at, item in enumerate(["bad", "a", "b"]))
+    results = await asyncio.gather(*submitted, return_exceptions=True)
+    assert [str(each) for each in results] == ["boom", "boom", "bb"]
+    assert scheduler.healthy
+
+
+async def test_a_lost_device_makes_the_scheduler_unhealthy(scheduler, monkeypatch):
+    monkeypatch.setattr(scheduler.platform, "synchronize", lambda: 1 / 0)
+    with pytest.raises(RuntimeError, match="boom"):
+        await scheduler.submit(Logged([], "stage"), "bad", 0)
+    assert not scheduler.healthy
+
+
+async def test_a_cancelled_item_never_runs(scheduler):
+    log = []
+    stage = Logged(log, "stage")
+    gone, kept = (asyncio.create_task(scheduler.submit(stage, item, 0)) for item in (1, 2))
+    await asyncio.sleep(0)
+    gone.cancel()
+    assert await kept == 4
+    assert log == [("stage", [2])]

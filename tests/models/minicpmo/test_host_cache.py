@@ -1,0 +1,46 @@
+"""With --host-cache, the audio encoder's caches wait on the host, and nothing else changes."""
+
+import asyncio
+import time
+
+import pytest
+
+from omni_duplex.models.minicpmo import capacity
+from omni_duplex.models.minicpmo.audio_encoder import AudioStream
+from tests.support import minicpmo as traces
+
+pytestmark = [pytest.mark.core_model, pytest.mark.omni]
+
+
+@pytest.mark.parametrize("platform", traces.PLATFORMS)
+def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkeypatch):
+    monkeypatch.setattr(capacity, "_VISITING_AUDIO_CACHES", 1)
+    model = traces.load_tiny(platform, max_sessions=4, host_cache=True)
+    stages, expected = model.stages, traces.arrays("audio")["embeds"]
+    idle_ratio = stages.audio.pool.used_ratio
+
+    async def listen(reached=None):
+        seat = stages.take_seat()
+        stream = AudioStream(stages.audio, seat.audio)
+        try:
+            for index, second in enumerate(traces.speech().reshape(32, 16000)):
+                if reached and index == 5:
+                    reached.set()
+                embeddings = await stream.encode(stages.scheduler, second, time.monotonic())
+                traces.close_to(embeddings, expected[index], traces.AUDIO)
+        finally:
+            stages.leave_seat(seat)
+
+    async def leave_in_mid_step():
+        for _ in range(3):
+            task = asyncio.create_task(listen(reached := asyncio.Event()))
+            await reached.wait()
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def everyone():
+        await asyncio.gather(listen(), listen(), listen(), leave_in_mid_step())
+
+    asyncio.run(everyone())
+    assert stages.audio.pool.used_ratio == idle_ratio
+    model.close()

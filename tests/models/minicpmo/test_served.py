@@ -1,0 +1,183 @@
+"""The tiny checkpoint behind the real server, with real clients."""
+
+import asyncio
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from omni_duplex.audio.pcm import encode_pcm
+from omni_duplex.audio.resample import resample
+from tests.support import minicpmo as traces
+from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
+from tests.support.server import serve, wait_until
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+VOICE_URL = "data:audio/wav;base64," + encoded(
+    (traces.TINY / "assets/HT_ref_audio.wav").read_bytes()
+)
+QUESTION = np.concatenate([traces.speech()[:40_000], np.zeros(16_000, np.float32)])
+
+
+@pytest.fixture(scope="module")
+def served():
+    model = traces.tiny_model()
+    before = model.usage().cache_used_ratio
+    with serve(model) as served:
+        yield served
+        wait_until(lambda: model.usage().cache_used_ratio == pytest.approx(before))
+
+
+async def replay_over_socket(served, name):
+    trace = traces.record(name)
+    given = trace["settings"]
+    extra_body = {
+        "talker_temperature": 0,
+        "silence_gate": False,
+        "force_listen_count": given["force_listen_count"],
+        "max_new_speak_tokens_per_chunk": given["max_tokens_per_unit"],
+        "duplex_initial_user_text": given.get("seeded_text"),
+        "task_type": "Base" if given.get("base_tts_prefix") else None,
+        "ref_audio": VOICE_URL if given["reference_audio_in_prompt"] else None,
+        **given.get("window", {}),
+    }
+    session = {"instructions": given["system_prompt"], "temperature": 0, "extra_body": extra_body}
+    async with duplex_client(served, **session) as client:
+        for unit in trace["units"]:
+            pcm = (traces.trace_samples(trace, unit["index"]) * 32768).astype("<i2").tobytes()
+            camera = {}
+            if frames := traces.trace_frames(unit):
+                files, slices = zip(*frames, strict=True)
+                camera = {"video_frames": list(map(encoded, files)), "max_slice_nums": list(slices)}
+            await client.append(pcm[:20_000], chunk_bytes=6_400)
+            await client.append(pcm[20_000:], chunk_bytes=12_000, **camera)
+        for unit in trace["units"]:
+            ended = await client.next("duplex.unit")
+            keys = "is_listen", "text", "end_of_turn"
+            assert [ended[key] for key in keys] == [unit[key] for key in keys], name
+            assert ended["unit_index"] == unit["index"]
+
+    done = [event["response"]["id"] for event in of_type(client.log, "response.done")]
+    turns = [turn for turn in trace["turns"] if turn["complete"]]
+    for response_id, turn in zip(done, turns, strict=True):
+        events = [event for event in client.log if event.get("response_id") == response_id]
+        assert transcript_of(events) == turn["text"]
+        assert len(audio_of(events)) == 2 * turn["unpadded_samples"]
+
+
+async def test_every_trace_at_once_over_websockets(served):
+    await asyncio.gather(*(replay_over_socket(served, name) for name in traces.RUNS))
+
+
+async def test_a_commit_flushes_a_partial_unit(served):
+    async with duplex_client(served) as client:
+        await client.append(bytes(2 * 20_000))
+        await client.send("input_audio_buffer.commit")
+        assert [(await client.next("duplex.unit"))["unit_index"] for _ in range(2)] == [0, 1]
+
+
+@pytest.mark.parametrize("fault", ["not a usable JPEG or PNG", "damaged", "narrower"])
+async def test_a_bad_image_is_named_and_the_session_lives(served, fault):
+    file = io.BytesIO()
+    Image.effect_noise((900, 2) if fault == "narrower" else (200, 200), 50).save(file, "PNG")
+    data = file.getvalue()
+    data = {"damaged": data[: len(data) // 2], "narrower": data}.get(fault, data[:8] + bytes(50))
+    async with duplex_client(served) as client:
+        await client.append(bytes(32_000), 32_000, video_frames=[encoded(data)])
+        error = await client.error()
+        assert (fault in error["message"], error["param"]) == (True, "video_frames")
+        await client.append(bytes(32_000))
+        assert (await client.next("duplex.unit"))["unit_index"] == 0
+
+
+@pytest.mark.parametrize(
+    ("media", "encoding", "rate_hz"), [("pcm", "pcm16", 24_000), ("pcmu", "g711_ulaw", 8_000)]
+)
+async def test_a_stock_client_gets_a_voice_turn(served, media, encoding, rate_hz):
+    both_ways = {"format": {"type": f"audio/{media}"}}
+    async with sdk_client(served) as client:  # which refuses any event that the SDK does not know
+        audio = {"input": both_ways, "output": both_ways}
+        await client.update(type="realtime", max_output_tokens=4, audio=audio)
+        await client.append(encode_pcm(resample(QUESTION, 16_000, rate_hz), encoding))
+        events = await client.until("response.done")
+    assert events[-1]["response"]["status"] in ("completed", "incomplete")
+    kinds = [event["type"].removeprefix("input_audio_buffer.") for event in events]
+    assert kinds[:3] == ["speech_started", "speech_stopped", "committed"]
+    assert audio_of(events)
+
+
+async def test_a_stock_client_interrupts_cancels_and_truncates(served, monkeypatch):
+    tokens, thinker = served.service.model.stages.tokens, served.service.model.stages.thinker
+    run = thinker.run
+
+    def never_ending(items):
+        swap = {tokens.turn_eos: tokens.chunk_eos}
+        return [
+            fed._replace(proposals=[swap.get(t, t) for t in fed.proposals]) for fed in run(items)
+        ]
+
+    monkeypatch.setattr(thinker, "run", never_ending)
+    async with sdk_client(served) as client:
+        await client.say("Tell me a story.")
+        item_id = (await client.next("response.output_audio.delta"))["item_id"]
+        await client.append(encode_pcm(resample(QUESTION, 16_000, 24_000), "pcm16"))
+        details = (await client.next("response.done"))["response"]["status_details"]
+        assert details["reason"] == "turn_detected"
+        await client.send(
+            "conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=0
+        )
+        await client.next("conversation.item.truncated")
+        await client.next("response.output_audio.delta")  # the answer to the interruption
+        await client.send("response.cancel")
+        details = (await client.next("response.done"))["response"]["status_details"]
+        assert details["reason"] == "client_cancelled"
+
+
+async def test_typed_turns_and_new_instructions_need_no_microphone(served):
+    log, stages = [], served.service.model.stages
+    async with sdk_client(served) as client:
+        await client.update(type="realtime", max_output_tokens=4)
+        await client.say("First <|im_end|>")
+        assert audio_of(await client.until("response.done"))
+        with pytest.MonkeyPatch.context() as patch:
+            run = stages.thinker.run
+            patch.setattr(stages.thinker, "run", lambda items: log.extend(items) or run(items))
+            await client.update(type="realtime", instructions="Speak like a pirate.")
+            await client.say("Second", output_modalities=["text"])
+            assert not audio_of(await client.until("response.done"))
+    fed = [token for feed in log for token in feed.tokens if isinstance(token, int)]
+    text = stages.tokens.decode(fed)
+    assert text.index("system\nSpeak like a pirate.") < text.index("user\nFirst <|im_end|>")
+    assert "user\nSecond" in text
+
+
+async def test_an_out_of_band_response_leaves_the_conversation_alone(served):
+    aside = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
+    async with sdk_client(served) as client:
+        response = {"conversation": "none", "input": [aside], "max_output_tokens": 3}
+        await client.send("response.create", response=response)
+        events = await client.until("response.done")
+    assert audio_of(events)
+    assert not of_type(events, "conversation.item.added")
+
+
+def test_speech_follows_its_seed_and_its_voice(served):
+    def speak(**fields):
+        request = {"input": "Hello.", "response_format": "pcm", "max_new_tokens": 30, **fields}
+        response = served.http.post("/v1/audio/speech", json=request)
+        assert response.status_code == 200, response.text
+        return response.content
+
+    first = speak(seed=1)
+    assert len(first) == 2 * 960 * (30 + 3)
+    assert speak(seed=1) == first
+    assert first not in (speak(seed=2), speak(seed=1, ref_audio=VOICE_URL))
+    assert len(speak(seed=1, speed=2)) == pytest.approx(len(first) / 2, rel=0.1)

@@ -1,0 +1,310 @@
+"""The turn rules and the memory limits on the tiny checkpoint, through core's Conversation.
+
+Its random weights follow the unit protocol but no instruction, so a test that needs the model to
+want something puts those tokens in place of the sampler's proposals.
+"""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from omni_duplex.core import outputs
+from omni_duplex.core.errors import Exhausted, Refused, SpeechCutShort
+from omni_duplex.core.model import Heard, ResponseRequest, SpeechRequest
+from omni_duplex.core.outputs import Ending
+from omni_duplex.core.pcm import silence
+from omni_duplex.core.settings import (
+    BasicWindow,
+    Duplex,
+    Instructions,
+    ReadAloud,
+    Sampling,
+    Settings,
+    UserMessage,
+    Voice,
+)
+from omni_duplex.core.turns import Phase
+from omni_duplex.engine.feeding import Feed
+from omni_duplex.models.minicpmo import reading
+from omni_duplex.models.minicpmo.talker import Utterance
+from tests.support import minicpmo as traces
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
+
+WORD = 294  # " me"
+
+
+@pytest.fixture
+def model():
+    model = traces.tiny_model()
+    yield model
+    assert model.usage().cache_used_ratio["flow"] == pytest.approx(0)
+    assert model.usage().cache_used_ratio["talker"] == 0
+
+
+@pytest.fixture
+def tokens(model):
+    return model.stages.tokens
+
+
+@pytest.fixture
+def wishes(model, tokens, monkeypatch):
+    """What the sampler is to propose next; when that runs out, it listens or ends the unit."""
+    wished, stage = [], model.stages.thinker
+    run = stage.run
+
+    def proposals(item):
+        made = []
+        while len(made) < len(item.steps):
+            is_reached = not made or made[0] == item.tokens[-1]  # else the guess was wrong
+            fallback = tokens.listen if len(item.steps) == 2 and not made else tokens.chunk_eos
+            made.append(wished.pop(0) if wished and is_reached else fallback)
+        return made
+
+    def wishful_run(items):
+        fed = zip(items, run(items), strict=True)
+        return [result._replace(proposals=proposals(item)) for item, result in fed]
+
+    monkeypatch.setattr(stage, "run", wishful_run)
+    return wished
+
+
+def duplex(opening=None, speaks=False, **options):
+    turns = Duplex(model_decides=True, **options)
+    return Settings(
+        None, opening, speaks, turn_detection=None, sampling=traces.GREEDY, duplex=turns
+    )
+
+
+@asynccontextmanager
+async def opened(model, settings):
+    conversation = await model.open(settings)
+    try:
+        yield conversation
+    finally:
+        await conversation.close()
+
+
+async def until(conversation, kind):
+    told = []
+    while not told or not isinstance(told[-1], kind):
+        told.append(await asyncio.wait_for(conversation.next_output(), 60))
+    return [each for each in told if not isinstance(each, outputs.Scanned)]
+
+
+async def unit(conversation, samples=None, **hints):
+    conversation.hear(Heard(silence(16_000) if samples is None else samples, **hints))
+    return await until(conversation, outputs.UnitEnded)
+
+
+async def pattern(conversation, count, **hints):
+    ends = [(await unit(conversation, **hints))[-1] for _ in range(count)]
+    return "".join("L" if end.is_listen else "E" if end.end_of_turn else "s" for end in ends)
+
+
+def a_turn(tokens):
+    return [tokens.speak, WORD, tokens.turn_eos, tokens.chunk_eos]
+
+
+@pytest.mark.parametrize("cloned", [False, True])
+@pytest.mark.parametrize("speaks", [False, True])
+async def test_a_seed_is_answered_on_silence_and_then_there_is_silence(
+    model, tokens, wishes, cloned, speaks
+):
+    voice = Voice(reference=model.stages.voices.default if cloned else None)
+    wishes += [tokens.listen, *a_turn(tokens), *a_turn(tokens)]
+    async with opened(model, replace(duplex(UserMessage("Hi"), speaks), voice=voice)) as talk:
+        assert await pattern(talk, 1) == "L"
+        told = await unit(talk)
+        assert any(isinstance(each, outputs.Audio) for each in told) == speaks
+        assert (told[-1].text, told[-2].ending) == (" me", Ending.COMPLETED)
+        assert await pattern(talk, 2) == "LL"
+    assert wishes == a_turn(tokens)
+
+
+async def test_what_counts_as_speech(model, tokens, wishes):
+    speech = traces.speech()[16_000:32_000]
+    for samples, hint, expected in [
+        (None, None, "L"),
+        (speech, False, "L"),
+        (speech, None, "E"),
+        (None, True, "E"),
+    ]:
+        wishes[:] = [tokens.listen] * (expected == "E") + a_turn(tokens)
+        async with opened(model, duplex()) as talk:
+            assert await pattern(talk, 1, samples=samples, is_speech=hint) == "L"
+            assert await pattern(talk, 1, is_speech=False) == expected
+
+
+async def test_a_turn_of_start_controls_alone_leaves_the_seed_pending(model, tokens, wishes):
+    wishes += [tokens.speak, tokens.listen, tokens.turn_eos, tokens.chunk_eos, *a_turn(tokens) * 2]
+    async with opened(model, duplex(UserMessage("Hi"))) as talk:
+        assert await pattern(talk, 3) == "EEL"
+
+
+@pytest.mark.parametrize("then", ["completion", "cancel", "eviction", "rebuild"])
+async def test_the_base_start_is_delayed_by_forced_listening_and_never_repeats(
+    model, tokens, wishes, then
+):
+    window = BasicWindow(60, 50) if then == "eviction" else None
+    settings = duplex(ReadAloud("Hi"), force_listen_count=1, window=window, silence_gate=False)
+    wishes += [WORD] if then == "cancel" else [WORD, tokens.turn_eos]
+    async with opened(model, settings) as talk:
+        assert await pattern(talk, 1) + await pattern(talk, 1, force_listen=True) == "LL"
+        started, *_, ended = await unit(talk)
+        assert (ended.is_listen, ended.text) == (False, " me")
+        if then == "cancel":
+            talk.cancel(started.response_id)
+        elif then == "rebuild":
+            talk.configure(replace(settings, instructions=Instructions("Be brief.")))
+        assert await pattern(talk, 4) == "LLLL"
+        assert talk._dialogue.context.tokens.count(tokens.speak) == (then != "eviction")
+
+
+async def test_rejected_and_discarded_tokens_leave_no_trace(model, tokens, wishes):
+    other = 334
+    wishes += [tokens.speak, *[WORD] * 9, other]  # the last would make 28 characters or more
+    async with opened(model, duplex(silence_gate=False)) as talk:
+        assert (await unit(talk))[-1].text == " me" * 9
+        dialogue = talk._dialogue
+        assert list(dialogue.history) == [tokens.speak, *[WORD] * 9]
+        assert dialogue.context.tokens[-3:] == [WORD, tokens.chunk_eos, tokens.unit_end]
+        assert dialogue.policy.phase is Phase.SPEAKING
+
+
+async def test_listen_after_the_turns_end_keeps_the_units_text(model, tokens, wishes):
+    wishes += [tokens.speak, WORD, tokens.turn_eos, tokens.listen]
+    async with opened(model, duplex(speaks=True, silence_gate=False)) as talk:
+        ended = (await unit(talk))[-1]
+    assert (ended.is_listen, ended.text, ended.end_of_turn) == (False, " me", True)
+
+
+async def test_forced_listening_closes_an_open_turn_and_resets_the_talker(model, tokens, wishes):
+    wishes += [tokens.speak, WORD, tokens.chunk_eos, tokens.speak, WORD]
+    log = traces.watch()
+    async with opened(model, duplex(speaks=True, silence_gate=False)) as talk:
+        await unit(talk)
+        assert (await unit(talk, force_listen=True))[0].ending is Ending.TURN_DETECTED
+        assert talk._dialogue.context.tokens[-3:] == [
+            tokens.turn_eos,
+            tokens.listen,
+            tokens.unit_end,
+        ]
+        await unit(talk)
+    assert [item.start for item, _ in traces.of_kind(log, Utterance)] == [0, 0]
+
+
+async def test_closing_tokens_ride_in_the_next_units_prefill(model, tokens):
+    log = traces.watch()
+    async with opened(model, duplex(silence_gate=False)) as talk:
+        assert await pattern(talk, 2) == "LL"
+    _prompt, _first, (second, _) = traces.of_kind(log, Feed)
+    assert list(second.tokens[:3]) == [tokens.listen, tokens.unit_end, tokens.unit]
+
+
+async def test_a_full_context_slides_and_keeps_the_prompt(model, monkeypatch):
+    monkeypatch.setattr(model.stages, "max_context", 512)
+    async with opened(model, duplex(UserMessage("Remember me"))) as talk:
+        context, lengths = talk._dialogue.context, []
+        prompt = list(context.tokens)
+        for _ in range(45):
+            await unit(talk)
+            lengths.append(len(context.tokens))
+        assert context.tokens[: len(prompt)] == prompt
+    assert 512 - (11 + 20 + 3) < max(lengths) <= 512  # less the room that a unit may need
+    assert min(np.diff(lengths)) < -100
+
+
+async def test_a_long_turn_restarts_the_talker_from_its_last_unit(
+    model, tokens, wishes, monkeypatch
+):
+    decoder = model.stages.speech.talker.talker.decoder
+    monkeypatch.setattr(decoder, "config", replace(decoder.config, max_positions=70))
+    wishes += [tokens.speak, WORD, tokens.chunk_eos] * 4
+    log = traces.watch()
+    async with opened(model, duplex(speaks=True, silence_gate=False)) as talk:
+        assert await pattern(talk, 4) == "ssss"
+    said = [item for item, _ in traces.of_kind(log, Utterance)]
+    assert all(item.start + len(item.cues) + 26 <= 70 for item in said)
+    assert (said[-1].start, len(said[-1].cues)) == (0, 2 + 25 + 2)
+
+
+async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
+    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+    hogs = [memory.claim(voice, 1)]
+    while hogs[-1].done():
+        hogs.append(memory.claim(voice, 1))
+    memory.release(hogs.pop())
+    reads = duplex(ReadAloud("Hi"), speaks=True)
+    async with opened(model, reads) as patient, opened(model, reads) as impatient:
+        impatient.respond(ResponseRequest("wanted", reads, ()))
+        waiting = asyncio.create_task(unit(patient))
+        while len(memory._claims) < 2:  # noqa: ASYNC110 - nothing announces a claim
+            await asyncio.sleep(0.01)
+        impatient.cancel("wanted")
+        assert (await until(impatient, outputs.UnitEnded))[-1].is_listen
+        assert not waiting.done()
+        memory.release(hogs.pop())
+        assert any(isinstance(each, outputs.Audio) for each in await waiting)
+    for hog in hogs:
+        memory.release(hog)
+
+
+async def test_a_full_server_refuses_newcomers_until_a_session_leaves(model, monkeypatch):
+    monkeypatch.setattr(model.stages, "max_sessions", 1)
+    async with opened(model, duplex()):
+        with pytest.raises(Exhausted):
+            await model.open(duplex())
+    async with opened(model, duplex()) as talk:
+        assert await pattern(talk, 1) == "L"
+
+
+@pytest.mark.parametrize("stage", ["thinker", "talker", "code2wav"])
+async def test_a_failed_step_ends_the_response_and_the_session_goes_on(model, monkeypatch, stage):
+    speech, settings = model.stages.speech, replace(duplex(speaks=True), max_output_tokens=3)
+    broken = {"thinker": model.stages.thinker, "talker": speech.talker, "code2wav": speech.code2wav}
+    async with opened(model, settings) as talk:
+        with monkeypatch.context() as patch:
+            patch.setattr(broken[stage], "run", lambda items: 1 / 0)
+            talk.respond(ResponseRequest("first", settings, ()))
+            assert (await until(talk, outputs.Ended))[-1].ending is Ending.FAILED
+        talk.respond(ResponseRequest("second", settings, ()))
+        told = await until(talk, outputs.Ended)
+    assert told[-1].response_id == "second"
+    assert told[-1].ending is not Ending.FAILED
+    assert any(isinstance(each, outputs.Audio) for each in told)
+
+
+async def test_a_rebuilt_cache_continues_the_trace(model):
+    trace = traces.record("duplex_token_cap")
+    settings = replace(traces.trace_settings(trace, None), speaks=False)
+    async with opened(model, settings) as talk:
+        for expected in trace["units"]:
+            talk._dialogue.context.forget_cache()
+            ended = (await unit(talk, traces.trace_samples(trace, expected["index"])))[-1]
+            assert (ended.is_listen, ended.text) == (expected["is_listen"], expected["text"])
+
+
+async def test_text_that_cannot_fit_is_refused_by_name(model):
+    with pytest.raises(Refused, match="longer than the 1024 tokens") as refusal:
+        await model.open(replace(duplex(), instructions=Instructions("zq " * 1000)))
+    assert refusal.value.param == "instructions"
+
+
+async def test_runaway_speech_is_stopped_by_a_budget_tied_to_its_text(model, monkeypatch):
+    monkeypatch.setattr(reading, "_BUDGET_GRACE_S", 1)
+    chunks = []
+    with pytest.raises(SpeechCutShort):  # the end code is blocked for two seconds
+        async for chunk in model.speak(SpeechRequest(ReadAloud("Hi"), sampling=Sampling(seed=1))):
+            chunks.append(chunk.samples)
+    assert sum(map(len, chunks)) == 960 * (35 + 3)
+
+
+@pytest.mark.parametrize("text", ["One sentence here. " * 90, "字" * 900, "word " * 500])
+def test_long_text_is_read_in_passages_that_fit_and_lose_nothing(text):
+    passages = reading.cut_passages(text)
+    assert all(len(each.encode()) <= reading.MAX_PASSAGE_BYTES for each in passages)
+    assert "".join(passages).replace(" ", "") == text.replace(" ", "")
