@@ -95,6 +95,9 @@ class NpuPlatform(VendorOperations):
     def stage(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).pin_memory()
 
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return super().pinned(shape, dtype).pin_memory()
+
     def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
         if self.rerun_lengths is not None:
             plan = replace(plan, host=self.rerun_lengths)
