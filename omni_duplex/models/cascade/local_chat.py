@@ -106,6 +106,10 @@ class LocalChat:
             self._context_for(question) as context,
             aclosing(context.generate(ids, draw, deadline)) as tokens,
         ):
+            # A long prompt is late at once, which must not put all of it ahead of others' speech.
+            step = self._model.engine.scheduler.platform.max_batch_tokens
+            for end in range(step, len(ids), step):
+                await context.prefill(ids[:end], max(deadline(), time.monotonic()))
             async for token in tokens:
                 if finished := token in self._template.stop_ids:
                     break

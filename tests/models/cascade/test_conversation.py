@@ -129,6 +129,15 @@ async def test_a_turn_feeds_the_model_only_what_is_new(fed):
         assert "Rome" in done.output[0].text
 
 
+async def test_a_long_prompt_takes_turns_with_another_sessions_answer(fed):
+    async with talking() as long, talking(speaks=True, max_output_tokens=2) as short:
+        await asyncio.gather(long.conversation._preparing, short.conversation._preparing)
+        long.ask("word " * 1400)
+        short.ask(QUESTION)
+        await short.next(events.AudioDelta)
+        assert len(fed) < 1400
+
+
 async def test_new_instructions_reach_the_model():
     async with talking() as talk:
         talk.session.configure(

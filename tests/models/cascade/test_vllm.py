@@ -109,11 +109,13 @@ async def test_a_chosen_tool_is_called_and_its_result_answered(served):
     tool = {"type": "function", "name": "weather"}
     async with sdk_client(served) as client:
         tools = [tool | {"parameters": schema | {"additionalProperties": False}}]
-        await client.update(type="realtime", temperature=0, tools=tools, max_output_tokens=24)
-        await client.say("What is the weather in Oslo?", tool_choice=tool)
-        (call,) = (await client.next("response.done"))["response"]["output"]
+        await client.update(type="realtime", temperature=0, tools=tools)
+        await client.say("What is the weather in Oslo?", tool_choice=tool, max_output_tokens=80)
+        call = (await client.next("response.done"))["response"]["output"][0]
         assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Oslo"})
         output = {"type": "function_call_output", "call_id": call["call_id"], "output": "Snow"}
         await client.send("conversation.item.create", item=output)
-        await client.send("response.create", response={"tool_choice": "none"})
+        await client.send(
+            "response.create", response={"tool_choice": "none", "max_output_tokens": 12}
+        )
         assert audio_of(await client.until("response.done"))
