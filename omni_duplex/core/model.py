@@ -38,6 +38,7 @@ class ResponseRequest:
     settings: Settings  # the session's, with this response's overrides
     items: tuple[Item, ...]  # what to answer
     out_of_band: bool = False  # leaves the conversation untouched and may overlap others
+    to_read: ReadAloud | None = None  # out of band only: speak this instead of answering
 
 
 class Conversation(Protocol):

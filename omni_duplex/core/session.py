@@ -18,7 +18,7 @@ from omni_duplex.core.model import Conversation, Heard, ResponseRequest
 from omni_duplex.core.outputs import Ended, Ending
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
 from omni_duplex.core.response import OpenResponse
-from omni_duplex.core.settings import Settings
+from omni_duplex.core.settings import ReadAloud, Settings
 
 MAX_OUT_OF_BAND_RESPONSES = 16
 # Audio that nobody took for speech stays this long, in case the client commits it anyway.
@@ -129,6 +129,7 @@ class Session:
         metadata: Mapping[str, str] | None = None,
         items: tuple[Item, ...] | None = None,
         out_of_band: bool = False,
+        to_read: ReadAloud | None = None,
     ) -> list[Event]:
         """Ask for a response to `items`, or to the conversation when that is None."""
         if not out_of_band and (active := self.active_response_id):
@@ -144,7 +145,7 @@ class Session:
         response = Response(new_id("resp"), settings or self.settings, metadata, out_of_band)
         context = self._history.snapshot() if items is None else items
         self._conversation.respond(
-            ResponseRequest(response.id, response.settings, context, out_of_band)
+            ResponseRequest(response.id, response.settings, context, out_of_band, to_read)
         )
         return self._begin(response)
 

@@ -56,7 +56,10 @@ def look_up(platform: Platform, table: Tensor, tokens: Sequence[Token], padded: 
     indexes = platform.upload(np.concatenate([ids, np.array(places, np.int64)]))
     embeddings = table.index_select(0, indexes[:padded])
     if runs:
-        given = torch.cat([rows[start:end] for rows, start, end in runs])
+        # Even a slice gives up the GIL, and most runs are a whole tensor.
+        given = torch.cat(
+            [rows if end - at == len(rows) else rows[at:end] for rows, at, end in runs]
+        )
         embeddings.index_copy_(0, indexes[padded:], given)
     return embeddings
 

@@ -25,26 +25,14 @@ class CacheShape(NamedTuple):
     def token_bytes(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size * self.dtype.itemsize
 
-    def allocate(self, pages: int, page_size: int, device: torch.device) -> Tensor:
-        """[layers, keys and values, pages, page size, G, D]."""
-        # Left untouched, so that a CPU commits only the pages that are used.
-        size = (self.layers, 2, pages, page_size, self.kv_heads, self.head_size)
-        memory = torch.empty(size, dtype=self.dtype, device=device)
-        memory[:, :, SCRATCH_PAGE] = 0
-        return memory
-
-
-def split_layers(memory: Tensor) -> list[LayerCache]:
-    return [LayerCache(keys, values) for keys, values in memory]
-
 
 class PageAllocator:
     """Hands out page numbers. Used on the event loop only; work items carry the numbers."""
 
-    def __init__(self, page_count: int, page_size: int) -> None:
+    def __init__(self, page_count: int, page_size: int, spacing: int = 1) -> None:
         self.page_count = page_count
         self.page_size = page_size
-        self._free = list(range(page_count, SCRATCH_PAGE, -1))
+        self._free = list(range(page_count * spacing, SCRATCH_PAGE, -spacing))
 
     @property
     def used_ratio(self) -> float:
@@ -65,10 +53,26 @@ class PageAllocator:
 
 
 class PagePool(PageAllocator):
-    def __init__(self, shape: CacheShape, tokens: int, platform: Platform) -> None:
-        super().__init__(-(-tokens // platform.page_size), platform.page_size)
-        self.memory = shape.allocate(self.page_count + 1, self.page_size, platform.device)
-        self.layers = split_layers(self.memory)
+    def __init__(
+        self, shape: CacheShape, tokens: int, platform: Platform, *, movable: bool = False
+    ) -> None:
+        """With `movable`, each page is one block for all layers, listed in `whole_pages`."""
+        parts, count = 2 * shape.layers, -(-tokens // platform.page_size)
+        super().__init__(count, platform.page_size, spacing=parts if movable else 1)
+        page = (self.page_size, shape.kv_heads, shape.head_size)
+        # Left untouched, so that a CPU commits only the pages that are used.
+        memory = torch.empty(parts * (count + 1), *page, dtype=shape.dtype, device=platform.device)
+        self.whole_pages: dict[int, Tensor] = {}
+        if movable:
+            # Layers overlap, each shifted to its own part of the first block. The page numbers
+            # are spaced to step over the other parts.
+            views = [memory[part : part + count * parts + 1] for part in range(parts)]
+            self.whole_pages = {at: memory[at : at + parts] for at in range(0, len(memory), parts)}
+        else:
+            views = list(memory.chunk(parts))
+        for view in views:
+            view[SCRATCH_PAGE] = 0
+        self.layers = list(map(LayerCache, views[::2], views[1::2]))
 
     def slots(self, pages: Ints, start: int, count: int) -> Ints:
         positions = np.arange(start, start + count, dtype=np.int32)

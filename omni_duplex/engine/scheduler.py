@@ -67,7 +67,7 @@ class Scheduler:
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         # Each tensor call gives up the GIL, and would wait 5 ms for it behind a busy event loop.
-        sys.setswitchinterval(0.0005)
+        sys.setswitchinterval(0.0002)
         self.healthy = True
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
         self._waiting: list[_Waiting] = []

@@ -5,8 +5,7 @@ No operation may wait for the device. `conformance` holds every backend to the s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -76,11 +75,16 @@ class Platform(ABC):
         """Lasting host memory that the device copies to and from at full speed."""
         return torch.empty(*shape, dtype=dtype)
 
-    @contextmanager
-    def side_queue(self) -> Iterator[None]:
-        """What is queued inside may run beside the device's other work, and is done on leaving."""
-        yield
-        self.synchronize()
+    def copy_aside(self, targets: Sequence[Tensor], sources: Sequence[Tensor], wait: bool) -> None:
+        """Copy between pinned and device memory, in call order, beside other work if possible.
+
+        Called from a thread of its own. With `wait`, this and all earlier copies are then done.
+        """
+        if targets:
+            # One call for all: each would have to win the GIL back from the event loop.
+            torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
+        if wait:
+            self.synchronize()
 
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
         """Record `run` without executing it. It has run once already on the same shapes."""

@@ -1,5 +1,6 @@
 """Audio to Thinker embeddings: a second at a time with a paged cache, or a reference clip whole."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -92,20 +93,21 @@ class AudioStage(Stage[Second, Encoded]):
     name = "audio_encoder"
     depth = 2
 
-    def __init__(self, encoder: AudioEncoder, sessions: int, resident: int) -> None:
+    def __init__(self, encoder: AudioEncoder, sessions: int, resident: int, movable: bool) -> None:
         """The pool holds `resident` whole caches, and one for reference clips."""
         self.max_rows = min(sessions, 32)
         self.encoder = encoder
         page_size = encoder.platform.page_size
         session_frames = encoder.max_cached + -encoder.max_cached % page_size
-        self.pool = PagePool(encoder.cache_shape, (resident + 1) * session_frames, encoder.platform)
+        frames = (resident + 1) * session_frames
+        self.pool = PagePool(encoder.cache_shape, frames, encoder.platform, movable=movable)
         self._reference_pages = self.pool.take(encoder.max_cached)
         self._graphs = Graphs(encoder.platform)
 
     def run(self, items: Sequence[Second]) -> Sequence[Encoded]:
         embeddings, peaks = self._run(items, self._graphs.pad(len(items)))
         # Copies, since a session keeps its rows for minutes and a view would keep the batch.
-        rows = [row.clone() for row in embeddings[: len(items)]]
+        rows = torch.unbind_copy(embeddings[: len(items)])
         return [Encoded(row, *both) for row, both in zip(rows, peaks.tolist(), strict=False)]
 
     def warm_up(self) -> None:
@@ -177,7 +179,9 @@ class AudioStream:
         cached = self.cached % self._stage.encoder.max_cached
         seen = np.concatenate([self._before, samples[:-_SAMPLES_UNSEEN]])
         cut = np.concatenate([seen, seen[-2 : -2 - _SAMPLES_MIRRORED : -1]])
+        asked_s = time.monotonic()
         async with self._cache(cached, UNIT_FRAMES) as pages:
+            deadline_s += time.monotonic() - asked_s  # if its round has left, it takes the next
             second = Second(cut, self._unit_index, max(peaks, default=_NO_PEAK), pages, cached)
             encoded = await scheduler.submit(self._stage, second, deadline_s)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from omni_duplex.core.pcm import Samples
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.pages import BatchShape, Ints, Layout, split_layers
+from omni_duplex.engine.pages import BatchShape, Ints, Layout
 from omni_duplex.engine.scheduler import Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import MEL_BINS, FlowConfig
@@ -25,7 +25,7 @@ from omni_duplex.models.minicpmo.conformer import (
 from omni_duplex.models.minicpmo.dit import BRANCHES, DiT
 from omni_duplex.models.minicpmo.flow_cache import MAX_CHUNK_CODES, FlowCache
 from omni_duplex.models.minicpmo.hift import FRAME_SAMPLES, HiFT, Widths
-from omni_duplex.platforms.operands import SCRATCH_PAGE, AttentionPlan
+from omni_duplex.platforms.operands import SCRATCH_PAGE, AttentionPlan, LayerCache
 
 SILENCE_CODE = 4218
 CARRIED_FRAMES = 8  # HiFT sees these again, and the audio for them is cross-faded
@@ -95,7 +95,10 @@ class Code2WavStage(Stage[Chunk, Sounded]):
         self._graphs = Graphs(self._platform)
         shape, device = networks.dit.cache_shape, self._platform.device
         # A slot is two one-token pages of the DiT, one for each branch.
-        self._dit_caches = split_layers(shape.allocate(BRANCHES * (slot_count + 1), 1, device))
+        pages = BRANCHES * (slot_count + 1), 1, shape.kv_heads, shape.head_size
+        dit_memory = torch.empty(shape.layers, 2, *pages, dtype=shape.dtype, device=device)
+        dit_memory[:, :, SCRATCH_PAGE] = 0
+        self._dit_caches = [LayerCache(keys, values) for keys, values in dit_memory]
         size = networks.conformer.layer_count, slot_count + 1, 2 * networks.conformer.width
         conformer_memory = torch.empty(size, dtype=shape.dtype, device=device)
         conformer_memory[:, SCRATCH_PAGE] = 0

@@ -5,14 +5,14 @@ import logging
 import time
 from collections import deque
 from collections.abc import Coroutine
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from omni_duplex.core import outputs
-from omni_duplex.core.errors import Refused
+from omni_duplex.core.errors import Refused, SpeechCutShort
 from omni_duplex.core.items import MAX_ITEMS, Item, Message, new_id
-from omni_duplex.core.model import Heard, ResponseRequest
+from omni_duplex.core.model import Heard, ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ended, Ending, Output
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import Duplex, ReadAloud, Settings, Transcription
@@ -22,7 +22,7 @@ from omni_duplex.models.minicpmo.audio_encoder import UNIT_SAMPLES
 from omni_duplex.models.minicpmo.context import PROMPT_SHARE, SEGMENT_SHARE
 from omni_duplex.models.minicpmo.dialogue import Dialogue, Outcome, Unit
 from omni_duplex.models.minicpmo.intake import Intake, Start, Typed, Work
-from omni_duplex.models.minicpmo.reading import budget_s
+from omni_duplex.models.minicpmo.reading import budget_s, read_aloud
 from omni_duplex.models.minicpmo.stages import Stages
 from omni_duplex.models.minicpmo.voices import MAX_REFERENCE_TOKENS
 from omni_duplex.models.options import ModelOptions
@@ -84,6 +84,7 @@ class MiniCpmConversation:
         self._told: deque[str] = deque(maxlen=MAX_ITEMS)
         self._clip_id: str | None = None
         self._asides: dict[str, asyncio.Task[None]] = {}  # out-of-band responses
+        self._reading = asyncio.Lock()  # texts are played in order, so one turn's memory will do
         self._transcripts: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -142,6 +143,12 @@ class MiniCpmConversation:
 
     def respond(self, request: ResponseRequest) -> None:
         self._check(request.settings)
+        if request.to_read:
+            speech = SpeechRequest(
+                request.to_read, request.settings.voice, request.settings.sampling
+            )
+            self._spawn_aside(request.response_id, self._read(request.response_id, speech))
+            return
         if request.out_of_band:
             self._respond_aside(request)
             return
@@ -332,9 +339,30 @@ class MiniCpmConversation:
         except Refused:
             aside._leave()
             raise
-        task = self._asides[request.response_id] = self._spawn(self._relay(aside))
-        task.add_done_callback(lambda _: self._asides.pop(request.response_id))
+        task = self._spawn_aside(request.response_id, self._relay(aside))
         task.add_done_callback(lambda _: aside._leave())  # also if it is cancelled before it begins
+
+    def _spawn_aside(self, response_id: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._asides[response_id] = self._spawn(work)
+        task.add_done_callback(lambda _: self._asides.pop(response_id))
+        return task
+
+    async def _read(self, response_id: str, speech: SpeechRequest) -> None:
+        ended = Ended(response_id)
+        try:
+            async with self._reading, aclosing(read_aloud(self._stages, speech)) as chunks:
+                await self._outbox.put(outputs.Text(response_id, speech.text.text))
+                async for chunk in chunks:
+                    if len(chunk.samples):
+                        await self._outbox.put(outputs.Audio(response_id, chunk.samples))
+        except SpeechCutShort:
+            ended = Ended(response_id, Ending.MAX_OUTPUT_TOKENS)
+        except Refused as refusal:
+            ended = Ended(response_id, Ending.FAILED, refusal.message)
+        except Exception:
+            logger.exception("Reading aloud failed")
+            ended = Ended(response_id, Ending.FAILED, "The model failed during this response.")
+        await self._outbox.put(ended)
 
     async def _relay(self, aside: "MiniCpmConversation") -> None:
         await aside.start()

@@ -83,7 +83,9 @@ class Stages:
         )
         self.reading_pages = self.thinker.pool.take(READING_CONTEXT)
         self.reading_lock = asyncio.Lock()
-        self.audio = AudioStage(networks.audio, sessions, capacity.resident_audio_caches)
+        self.audio = AudioStage(
+            networks.audio, sessions, capacity.resident_audio_caches, capacity.parks_audio
+        )
         self._parking = None
         if capacity.parks_audio:
             self._parking = Parking(scheduler, self.audio.pool, sessions, networks.audio.max_cached)

@@ -102,7 +102,7 @@ class VisionStage(Stage[Tile, Tensor]):
             heads = torch.unflatten(qkv, 2, (3, self._config.encoder.heads, -1))
             return self._ops.attention(*heads.unbind(2))
 
-        return [each.clone() for each in self._resampler(self._stack(x, attend), rows, columns)]
+        return torch.unbind_copy(self._resampler(self._stack(x, attend), rows, columns))
 
     def warm_up(self) -> None:
         self.run([np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)])

@@ -1,7 +1,6 @@
 """NVIDIA cards: Triton kernels and CUDA graphs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -82,11 +81,11 @@ class CudaPlatform(TritonPlatform):
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(*shape, dtype=dtype, pin_memory=True)
 
-    @contextmanager
-    def side_queue(self) -> Iterator[None]:
+    def copy_aside(self, targets: Sequence[Tensor], sources: Sequence[Tensor], wait: bool) -> None:
         with torch.cuda.stream(self._side_stream):
-            yield
-        self._side_stream.synchronize()
+            super().copy_aside(targets, sources, wait=False)
+        if wait:
+            self._side_stream.synchronize()
 
     @torch.inference_mode()
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:
