@@ -137,7 +137,11 @@ def test_a_spoken_turn_and_barge_in_on_the_cascade(cascade, visit, tmp_path):
     page.wait_for_timeout(500)
     user.press("Mute")  # the question comes round again, over the answer
 
-    expect(page.locator("#transcript del").last).not_to_be_empty()
+    # How much text was waiting unplayed depends on the machine; what was heard must be exact.
+    heard = user.wait_for(user.received, "conversation.item.retrieved")["item"]["content"][0]
+    cut = page.locator("#transcript .words:has(del)").first
+    assert cut.evaluate("words => words.firstChild.data") == heard["transcript"].lstrip()
+    expect(cut.locator("..")).to_contain_text("interrupted")
     truncated = user.wait_for(user.received, "conversation.item.truncated")
     assert truncated["audio_end_ms"] > 0
     assert (
