@@ -13,6 +13,7 @@ from omni_duplex.core.model import Heard
 from omni_duplex.core.outputs import Output, Transcript, TranscriptFailed
 from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.core.session import Session
+from omni_duplex.core.settings import ReadAloud, Settings
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.realtime import requests
 from omni_duplex.entrypoints.realtime.audio import Microphone, ReferenceClips, WireFormat
@@ -37,6 +38,18 @@ _MANUAL_CONTROL = (
     "turn.signal",
     "overlap.decision",
 )
+# The protocol has no event for reading aloud, so Pipecat asks for it with these first words.
+_READ_ALOUD_INSTRUCTIONS = "You are a text-to-speech engine."
+
+
+def _text_to_read(settings: Settings, items: tuple[Item, ...] | None) -> ReadAloud | None:
+    """A chat model that is told to repeat a question is apt to answer it instead."""
+    instructions = settings.instructions.text if settings.instructions else ""
+    if settings.speaks and instructions.startswith(_READ_ALOUD_INSTRUCTIONS):
+        match items:
+            case [Message(role="user", text=str(text))] if text.strip():
+                return ReadAloud(text)
+    return None
 
 
 class Commands:
@@ -225,7 +238,10 @@ class Commands:
                 for index, data in enumerate(context.input)
             )
         out_of_band = context.conversation == "none"
-        told = self._session.create_response(config.settings, context.metadata, items, out_of_band)
+        to_read = _text_to_read(config.settings, items) if out_of_band else None
+        told = self._session.create_response(
+            config.settings, context.metadata, items, out_of_band, to_read
+        )
         self._narrator.tell(told, config)
         if not out_of_band:
             self._unjudged_items.clear()

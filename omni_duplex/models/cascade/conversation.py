@@ -123,7 +123,7 @@ class CascadeConversation:
         """Each request brings the whole conversation, so there is nothing to keep."""
 
     def respond(self, request: ResponseRequest) -> None:
-        to_read = None
+        to_read = request.to_read
         if not request.out_of_band:
             if (superseded := self._in_band_id) and superseded in self._responses:
                 self.cancel(superseded)
