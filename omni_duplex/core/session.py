@@ -40,6 +40,7 @@ class Session:
         self._input = InputBuffer()
         self._responses: dict[str, OpenResponse] = {}
         self._answer_owed = False  # a detected turn ended while a response was still playing
+        self._interrupted_id: str | None = None  # the client's own cancel may be on its way
 
     @property
     def is_responding(self) -> bool:
@@ -151,6 +152,9 @@ class Session:
 
     def cancel_response(self, response_id: str | None = None) -> list[Event]:
         response_id = response_id or self.active_response_id or next(iter(self._responses), None)
+        if self._interrupted_id and response_id in (None, self._interrupted_id):
+            self._interrupted_id = None
+            return []
         if response_id is None or response_id not in self._responses:
             raise Refused("response_cancel_not_active", "There is no such active response.")
         self._answer_owed = False
@@ -252,11 +256,14 @@ class Session:
 
     def _begin(self, response: Response) -> list[Event]:
         self._responses[response.id] = OpenResponse(response, self._history)
+        self._interrupted_id = None
         return [events.ResponseCreated(response)]
 
     def _interrupt(self, ending: Ending) -> list[Event]:
-        active = self.active_response_id
-        return self._stop(Ended(active, ending)) if active else []
+        if not (active := self.active_response_id):
+            return []
+        self._interrupted_id = active
+        return self._stop(Ended(active, ending))
 
     def _stop(self, outcome: Ended) -> list[Event]:
         self._conversation.cancel(outcome.response_id)

@@ -76,6 +76,16 @@ def test_barge_in_ends_the_response_once_and_drops_its_late_output(session, conv
     assert session.observe(outputs.Ended(response_id)) == []
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_cancel_that_crosses_a_barge_in_is_taken_once(session, is_named):
+    response_id, _ = speak(session, "Hello there.")
+    session.append_audio(Heard(silence(16_000)))
+    session.observe(outputs.SpeechBegan(0, 4_000))
+    assert session.cancel_response(response_id if is_named else None) == []
+    with pytest.raises(Refused, match="no such active response"):
+        session.cancel_response()
+
+
 def test_a_turn_that_did_not_interrupt_is_answered_after_the_response(conversation):
     session = Session(
         conversation, Settings(turn_detection=TurnDetection(interrupt_response=False))
