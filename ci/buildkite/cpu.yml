@@ -24,7 +24,7 @@ steps:
   - label: CPU, nightly
     depends_on: cpu-pull-request
     if: build.env("NIGHTLY") == "1"
-    command: make test-nightly
+    command: make test-nightly test-frameworks test-ray
     env:
       BENCHMARK_DIR: reports/benchmarks
     timeout_in_minutes: 180
