@@ -1,6 +1,7 @@
 """Levels, hardware marks and lanes; docs/testing.md describes them."""
 
 import ast
+import re
 from functools import cache
 
 import pytest
@@ -44,13 +45,15 @@ def platform_name(request):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """A hardware lane does not import the CPU's tests, and so does not need their packages."""
-    if config.getoption("hardware_lane"):
-        if collection_path.is_dir():
-            return all(map(_is_cpu_module, collection_path.rglob("test_*.py"))) or None
-        if collection_path.match("test_*.py"):
-            return _is_cpu_module(collection_path) or None
-    return None
+    """A hardware lane imports neither the CPU's tests nor deeper ones, nor needs their packages."""
+    is_folder = collection_path.is_dir()
+    if not (
+        config.getoption("hardware_lane") and (is_folder or collection_path.match("test_*.py"))
+    ):
+        return None
+    unwanted = {"cpu", *LEVELS[LEVELS.index(config.getoption("run_level")) + 1 :]}
+    modules = collection_path.rglob("test_*.py") if is_folder else [collection_path]
+    return all(_module_marks(module) & unwanted for module in modules) or None
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m hides any test
@@ -94,11 +97,11 @@ def _mark_names(item):
     return {mark.name for mark in item.iter_markers()}
 
 
-def _is_cpu_module(path):
-    return any(
-        ast.unparse(statement).startswith("pytestmark =") and "mark.cpu" in ast.unparse(statement)
-        for statement in ast.parse(path.read_bytes()).body
-    )
+def _module_marks(path):
+    """The names in a module's `pytestmark`, read without importing it."""
+    lines = map(ast.unparse, ast.parse(path.read_bytes()).body)
+    marks = "".join(line for line in lines if line.startswith("pytestmark ="))
+    return set(re.findall(r"\bmark\.(\w+)", marks))
 
 
 def _obstacles(names):
