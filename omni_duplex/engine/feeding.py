@@ -5,7 +5,7 @@ Prefill chunks and single decode steps of different sessions share a batch.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -37,6 +37,11 @@ Token = int | Embedded
 
 def embedded(rows: Tensor) -> list[Token]:
     return [Embedded(rows, row) for row in range(len(rows))]
+
+
+def copy_rows(batch: Tensor) -> Sequence[Tensor]:
+    """Each row on its own: a session keeps its rows for minutes, and a view keeps the batch."""
+    return cast(Callable[[Tensor], Sequence[Tensor]], torch.unbind_copy)(batch)
 
 
 def look_up(platform: Platform, table: Tensor, tokens: Sequence[Token], padded: int) -> Tensor:

@@ -111,9 +111,9 @@ class Scheduler:
         if not waiting:
             return batch
         if waiting[0].deadline_s > self._round_ends_s:
-            self._round_ends_s = max(time.monotonic() + ROUND_REACH_S, waiting[0].deadline_s)
+            self._round_ends_s = time.monotonic() + ROUND_REACH_S
         in_round = (each.stage for each in waiting if each.deadline_s <= self._round_ends_s)
-        stage = min(in_round, key=lambda each: each.depth)
+        stage = min(in_round, key=lambda each: each.depth, default=waiting[0].stage)
         for each in waiting:
             has_room = each.stage is stage and len(batch) < stage.max_rows
             if has_room and (not batch or stage.fits(items, each.item)):

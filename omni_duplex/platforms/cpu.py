@@ -12,6 +12,7 @@ from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.operands import Linear
 
 _BLOCK = 64
+_multiply_int8 = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
 
 
 def _hadamard() -> Tensor:
@@ -48,12 +49,8 @@ class Int8Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self._rotate(x)
         scales = x.abs().amax(-1, keepdim=True).clamp_(min=1e-12)
-        # The operator takes its range from the input; a spare row pins it to [-1, 1].
-        rows = x.div_(scales).view(-1, x.shape[-1])
-        pinned = torch.cat([rows, rows.new_ones(1, rows.shape[1])])
-        pinned[-1, 0] = -1
-        y: Tensor = torch.ops.quantized.linear_dynamic(pinned, self._packed, True)[:-1]
-        y = y.view(*x.shape[:-1], -1).mul_(scales)
+        # Seven bits: processors without VNNI add pairs of products in sixteen.
+        y: Tensor = _multiply_int8(x.div_(scales), 1 / 63, 64, self._packed).mul_(scales)
         return y if self._bias is None else y.add_(self._bias)
 
     def _rotate(self, x: Tensor) -> Tensor:

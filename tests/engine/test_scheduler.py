@@ -53,6 +53,17 @@ async def test_a_cohort_waits_for_its_slowest_member_but_not_for_newcomers(sched
     assert log[:3] == [("think", ["a", "b"]), ("think", ["b"]), ("speak", ["a", "b"])]
 
 
+async def test_relaxed_work_does_not_hold_a_round_open(scheduler):
+    log = []
+    think, speak = Logged(log, "think", depth=1), Logged(log, "speak", depth=2)
+    now_s = time.monotonic()
+    await scheduler.submit(speak, "far ahead", now_s + 60)
+    await asyncio.gather(
+        scheduler.submit(think, "relaxed", now_s + 30), scheduler.submit(speak, "due", now_s)
+    )
+    assert log[1:] == [("speak", ["due"]), ("think", ["relaxed"])]
+
+
 async def test_a_failure_reaches_only_its_batch(scheduler):
     stage = Logged([], "stage", max_rows=2)
     submitted = (scheduler.submit(stage, item, at) for at, item in enumerate(["bad", "a", "b"]))

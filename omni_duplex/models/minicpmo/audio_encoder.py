@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
+from omni_duplex.engine.feeding import copy_rows
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.pages import BatchShape, CacheShape, Ints, PagePool, Row
 from omni_duplex.engine.scheduler import Scheduler, Stage
@@ -106,8 +107,7 @@ class AudioStage(Stage[Second, Encoded]):
 
     def run(self, items: Sequence[Second]) -> Sequence[Encoded]:
         embeddings, peaks = self._run(items, self._graphs.pad(len(items)))
-        # Copies, since a session keeps its rows for minutes and a view would keep the batch.
-        rows = torch.unbind_copy(embeddings[: len(items)])
+        rows = copy_rows(embeddings[: len(items)])
         return [Encoded(row, *both) for row, both in zip(rows, peaks.tolist(), strict=False)]
 
     def warm_up(self) -> None:

@@ -16,7 +16,9 @@ SPEAKING_SHARE = 0.58  # of the sessions can speak at once: half, and a margin f
 _LEAST_SPEAKING_SHARE = 0.45  # when the operator fixes both the sessions and the context
 _VISITING_AUDIO_CACHES = 20  # a round's worth
 READING_CONTEXT = 2048  # of the Thinker, for text to speech: one passage at a time
-_TALKER_TOKENS_PER_TURN = 256  # on average: a turn 8 s in
+TALKER_TOKENS_PER_TURN = 256  # on average: a turn 8 s in
+_TYPICAL_VOICE_FRAMES = TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE
+TYPICAL_TURN_SLOTS = turn_slots(_TYPICAL_VOICE_FRAMES)
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,13 @@ class Capacity:
     @property
     def turns(self) -> int:
         """How many can speak at once in one typical voice."""
-        frames = TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE
-        return (self.flow_slots - frames) // turn_slots(frames)
+        return (self.flow_slots - _TYPICAL_VOICE_FRAMES) // TYPICAL_TURN_SLOTS
 
 
 def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacity:
     """Whichever of the sessions and the context is not given follows from the other."""
     sessions, context = options.max_sessions, options.max_context
-    turn = turn_slots(TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE)
-    turn_bytes = turn * costs.flow_slot + _TALKER_TOKENS_PER_TURN * costs.talker_token
+    turn_bytes = TYPICAL_TURN_SLOTS * costs.flow_slot + TALKER_TOKENS_PER_TURN * costs.talker_token
     token_bytes = costs.thinker_token + costs.embedding
     # Whatever the load, one turn in the longest voice must fit, and one passage to read.
     least_slots = MAX_VOICE_FRAMES + turn_slots(MAX_VOICE_FRAMES)
@@ -92,7 +92,7 @@ def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacit
     return Capacity(
         sessions,
         context,
-        flow_slots=least_slots + int(turns * turn),
-        talker_tokens=least_talker_tokens + int(turns * _TALKER_TOKENS_PER_TURN),
+        flow_slots=least_slots + int(turns * TYPICAL_TURN_SLOTS),
+        talker_tokens=least_talker_tokens + int(turns * TALKER_TOKENS_PER_TURN),
         parks_audio=options.host_cache,
     )

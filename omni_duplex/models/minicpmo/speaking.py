@@ -14,7 +14,7 @@ from omni_duplex.models.minicpmo import talker
 from omni_duplex.models.minicpmo.code2wav import SILENCE_CODE, Carried, Chunk, Code2WavStage
 from omni_duplex.models.minicpmo.conformer import LOOK_AHEAD
 from omni_duplex.models.minicpmo.flow_cache import CHUNK_CODES, FlowCache
-from omni_duplex.models.minicpmo.speech_memory import TALKER_STARTING_TOKENS, Lease, SpeechMemory
+from omni_duplex.models.minicpmo.speech_memory import Lease, SpeechMemory
 from omni_duplex.models.minicpmo.talker import DRAWS, Cue, TalkerStage, Utterance
 from omni_duplex.models.minicpmo.voices import VoicePrompt
 
@@ -42,13 +42,13 @@ class Turn:
     """`begin`; codes from `speak_unit` or `read_on` to `sound`; `sound_rest`; always `close`."""
 
     def __init__(
-        self, stages: SpeechStages, delivery: Delivery, talker_tokens: int = TALKER_STARTING_TOKENS
+        self, stages: SpeechStages, delivery: Delivery, reading_tokens: int | None = None
     ) -> None:
         self._stages = stages
         self._talker = stages.talker.talker
         self._delivery = delivery
         self._tempo = Tempo(delivery.speed, OUTPUT_RATE_HZ)
-        self._claim = stages.memory.claim(delivery.voice, talker_tokens)
+        self._claim = stages.memory.claim(delivery.voice, reading_tokens)
         self._lease: Lease
         self._cache: FlowCache
         self._carried: Carried

@@ -67,7 +67,6 @@ class Stages:
         self.tokens = tokens
         self.max_sessions = sessions
         self.max_context = capacity.context
-        self._seated = 0
 
         session_tokens = capacity.context + -capacity.context % platform.page_size
         thinker_tokens = sessions * session_tokens + READING_CONTEXT
@@ -107,9 +106,9 @@ class Stages:
             self.scheduler.call_now(stage.warm_up)
 
     def take_seat(self) -> Seat:
-        if self._seated >= self.max_sessions:
+        if self.speech.memory.sessions >= self.max_sessions:
             raise Exhausted(f"All {self.max_sessions} sessions are in use.")
-        self._seated += 1
+        self.speech.memory.sessions += 1
         thinker_pages = self.thinker.pool.take(self.max_context)
         if parking := self._parking:
             parked = parking.take()
@@ -122,7 +121,7 @@ class Stages:
         )
 
     def leave_seat(self, seat: Seat) -> None:
-        self._seated -= 1
+        self.speech.memory.sessions -= 1
         self.thinker.pool.give_back(seat.thinker)
         seat.release_audio()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from omni_duplex.engine.feeding import copy_rows
 from omni_duplex.engine.scheduler import Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import Config
@@ -102,7 +103,7 @@ class VisionStage(Stage[Tile, Tensor]):
             heads = torch.unflatten(qkv, 2, (3, self._config.encoder.heads, -1))
             return self._ops.attention(*heads.unbind(2))
 
-        return torch.unbind_copy(self._resampler(self._stack(x, attend), rows, columns))
+        return copy_rows(self._resampler(self._stack(x, attend), rows, columns))
 
     def warm_up(self) -> None:
         self.run([np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)])

@@ -234,9 +234,9 @@ async def test_a_long_turn_restarts_the_talker_from_its_last_unit(
 
 async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
     memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
-    hogs = [memory.claim(voice, 1)]
+    hogs = [memory.claim(voice)]
     while hogs[-1].done():
-        hogs.append(memory.claim(voice, 1))
+        hogs.append(memory.claim(voice))
     memory.release(hogs.pop())
     reads = duplex(ReadAloud("Hi"), speaks=True)
     async with opened(model, reads) as patient, opened(model, reads) as impatient:
@@ -251,6 +251,19 @@ async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
         assert any(isinstance(each, outputs.Audio) for each in await waiting)
     for hog in hogs:
         memory.release(hog)
+
+
+async def test_a_flood_of_text_to_speech_leaves_the_sessions_their_turns(model):
+    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+    reads = duplex(ReadAloud("Hi"), speaks=True)
+    async with opened(model, reads) as first, opened(model, reads) as second:
+        flood = [memory.claim(voice, reading_tokens=200) for _ in range(200)]
+        assert flood[1].done()
+        assert not flood[-1].done()
+        for talk in (first, second):
+            assert any(isinstance(each, outputs.Audio) for each in await unit(talk))
+        for claim in reversed(flood):
+            memory.release(claim)
 
 
 async def test_a_full_server_refuses_newcomers_until_a_session_leaves(model, monkeypatch):
