@@ -17,7 +17,8 @@ from pipecat_agent import Speaker
 
 async def main(arguments: Namespace) -> None:
     url = arguments.url.replace("ws", "http", 1)
-    tts = OpenAITTSService(base_url=url, api_key=arguments.api_key)
+    # By default Pipecat gives up on a sentence after 3 s without audio, which a busy CPU can take.
+    tts = OpenAITTSService(base_url=url, api_key=arguments.api_key, stop_frame_timeout_s=20)
     caller = Caller(arguments)
     worker = PipelineWorker(
         Pipeline([tts, Speaker(caller)]), params=PipelineParams(audio_out_sample_rate=RATE_HZ)

@@ -45,6 +45,7 @@ class _Pool(BaseModel):
     target_load: float = Field(0.7, gt=0, le=1)
     upscale_delay_s: float = Field(10, ge=0)
     downscale_delay_s: float = Field(600, ge=0)
+    surge_percent: int = Field(0, ge=0, le=100)  # above 0, an update waits for spare cards
     drain_s: float = Field(900, gt=0)
 
     @property
@@ -79,7 +80,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
             "upscale_delay_s": pool.upscale_delay_s,
             "downscale_delay_s": pool.downscale_delay_s,
         },
-        max_surge_percent=25,  # an old replica serves until its successor has loaded
+        max_surge_percent=pool.surge_percent,
         graceful_shutdown_timeout_s=pool.drain_s,
         logging_config={"enable_access_log": False},
     )

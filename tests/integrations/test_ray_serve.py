@@ -227,8 +227,12 @@ async def test_live_sessions_add_a_replica_and_their_end_removes_it(cluster):
     (first,) = await cluster.replace(1, pool)
     async with session(), session(), session():
         await cluster.running(2)
-        async with session() as newcomer:
-            assert cluster.pid_serving(newcomer) != first
+        for _ in range(20):  # the proxy learns of the new replica a little later
+            async with connect() as newcomer:
+                if (await newcomer.receive())["type"] == "session.created":
+                    break
+            await asyncio.sleep(1)
+        assert cluster.pid_serving(newcomer) != first
     await cluster.running(1)
 
 
@@ -236,7 +240,7 @@ async def test_an_update_lets_a_session_go_on_and_sends_new_ones_elsewhere(clust
     pool = {"resource": "card", "min_replicas": 1, "max_replicas": 1, "max_sessions": 4}
     (old,) = await cluster.replace(1, pool)
     async with session() as before:
-        (new,) = await cluster.replace(1, pool | {"max_sessions": 5})
+        (new,) = await cluster.replace(1, pool | {"max_sessions": 5, "surge_percent": 100})
         async with session() as after:
             assert (cluster.pid_serving(before), cluster.pid_serving(after)) == (old, new)
         assert await speaks(before)
