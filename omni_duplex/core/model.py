@@ -107,8 +107,8 @@ class Usage:
     device_memory_peak_bytes: int
 
 
-class Model(Protocol):
-    """A loaded and warmed-up model. Its methods are called on one event loop at a time."""
+class Speaker(Protocol):
+    """The part of a model that reads text aloud."""
 
     @property
     def name(self) -> str: ...
@@ -119,6 +119,19 @@ class Model(Protocol):
     @property
     def voices(self) -> Sequence[str]:
         """Voice names, the default first."""
+
+    def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
+        """Read text aloud. `Refused` comes before any audio, `SpeechCutShort` after it.
+
+        Closing the generator stops the work.
+        """
+
+    def close(self) -> None:
+        """End the model's threads and child processes."""
+
+
+class Model(Speaker, Protocol):
+    """A loaded and warmed-up model. Its methods are called on one event loop at a time."""
 
     @property
     def max_sessions(self) -> int: ...
@@ -131,14 +144,5 @@ class Model(Protocol):
     async def open(self, settings: Settings) -> Conversation:
         """Admit a session, or raise `Exhausted` or another `Refused`."""
 
-    def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-        """Read text aloud. `Refused` comes before any audio, `SpeechCutShort` after it.
-
-        Closing the generator stops the work.
-        """
-
     async def transcribe(self, samples: Samples, options: Transcription) -> str:
         """Audio of any length to text. `Refused` unless the model `transcribes`."""
-
-    def close(self) -> None:
-        """End the model's threads and child processes."""

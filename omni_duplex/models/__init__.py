@@ -1,7 +1,8 @@
 """The served models. Each implements core's `Model` on the engine."""
 
-from omni_duplex.core.model import Model
+from omni_duplex.core.model import Model, Speaker
 from omni_duplex.models.options import CASCADE, ModelOptions
+from omni_duplex.platforms.torch_import import import_torch
 
 
 def load_model(options: ModelOptions) -> Model:
@@ -14,3 +15,13 @@ def load_model(options: ModelOptions) -> Model:
     from omni_duplex.models.minicpmo import load_minicpmo
 
     return load_minicpmo(options)
+
+
+def load_speaker(options: ModelOptions) -> Speaker:
+    """As `load_model`, with only what reading aloud needs: of the cascade, its voice."""
+    if options.model == CASCADE:
+        from omni_duplex.models.cascade.piper import load_piper
+
+        return load_piper(options.tts)
+    import_torch()
+    return load_model(options)

@@ -167,8 +167,9 @@ async def test_sigterm_closes_sessions_with_a_reason_and_exits_0():
 
 
 def test_speak_writes_a_file_and_checks_its_arguments_before_loading(tmp_path, monkeypatch, capsys):
-    loader = "omni_duplex.entrypoints.cli.speak.load_model"
-    monkeypatch.setattr(loader, lambda options: ScriptedModel())
+    loader = "omni_duplex.models.cascade.piper.load_piper"
+    monkeypatch.setattr(loader, lambda tts: ScriptedModel())
+    monkeypatch.setattr("omni_duplex.models.cascade.load_cascade", pytest.fail)  # only its voice
     assert main(["speak", "Three short words", "-o", str(tmp_path / "out.wav")]) == 0
     with wave.open(str(tmp_path / "out.wav")) as audio:
         assert (audio.getframerate(), audio.getnframes()) == (24_000, 7200)

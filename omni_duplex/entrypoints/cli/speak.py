@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, cast, get_args
 import numpy as np
 
 from omni_duplex.core.errors import SetupError, SpeechCutShort
-from omni_duplex.core.model import Model, SpeechRequest
+from omni_duplex.core.model import Speaker, SpeechRequest
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import has_speech
 from omni_duplex.entrypoints.cli.flags import add_flags, deployment_of
-from omni_duplex.models import load_model
-from omni_duplex.platforms.torch_import import import_torch
+from omni_duplex.models import load_speaker
 
 if TYPE_CHECKING:
     from omni_duplex.audio.encoders import FileFormat
@@ -54,8 +53,7 @@ def _run(arguments: Namespace) -> int:
         raise SetupError(f"Cannot read {arguments.ref_audio}: {error.strerror}.") from None
     clip = None if clip_file is None else reference_clip(clip_file, str(arguments.ref_audio))
 
-    import_torch()
-    with closing(load_model(options)) as model:
+    with closing(load_speaker(options)) as model:
         if clip and not model.capabilities.clones_voices:
             raise SetupError(f"{model.name} cannot clone a voice. Leave out --ref-audio.")
         voice = Voice(resolve_voice(model, arguments.voice), clip, arguments.speed)
@@ -91,7 +89,7 @@ def _file_format(output: Path) -> "FileFormat":
     return cast(FileFormat, suffix)
 
 
-async def _speak(model: Model, request: SpeechRequest) -> Samples:
+async def _speak(model: Speaker, request: SpeechRequest) -> Samples:
     pieces = [silence(0)]
     try:
         async for chunk in model.speak(request):

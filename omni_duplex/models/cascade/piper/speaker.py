@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from omni_duplex.core.errors import Refused, SetupError
-from omni_duplex.core.model import SpeechChunk, SpeechRequest
+from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.settings import ReadAloud, Sampling
 from omni_duplex.engine.hub import fetch
@@ -31,6 +31,9 @@ _HEAD_START_S = 10.0
 
 
 class PiperSpeaker:
+    name = "Piper"
+    capabilities = Capabilities(times_words=True)
+
     def __init__(self, model: Path, config: Path) -> None:
         cores = _usable_cores()
         threads = min(max(cores // 2, 1), 4)
