@@ -99,9 +99,9 @@ class Cluster:
 
         return await eventually(find)
 
-    async def replace(self, count, pool, **application):
+    async def replace(self, count, pool):
         old = self.replicas()
-        self.deploy(pool, **application)
+        self.deploy(pool)
         return await self.running(count, without=old)
 
     def pid_serving(self, client):
@@ -248,12 +248,12 @@ async def test_an_update_lets_a_session_go_on_and_sends_new_ones_elsewhere(clust
     await eventually(lambda: not cluster.replicas(state="STOPPING"), timeout_s=60)
 
 
-@pytest.mark.xfail(reason="resume missed its replica when an update brought in this router")
 async def test_resume_finds_its_replica_by_rays_session_header(cluster):
     router = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
     sticky = [{"name": "Replica", "request_router_config": {"request_router_class": router}}]
     pool = {"resource": "card", "min_replicas": 2, "max_replicas": 2, "max_sessions": 12}
-    await cluster.replace(2, pool, deployments=sticky)
+    cluster.deploy(pool, name="sticky", deployments=sticky)  # a proxy keeps an app's first router
+    await cluster.running(2, "sticky")
     for call in range(10):  # by chance alone, all would find it once in a thousand runs
         header = {"x-session-id": f"call-{call}"}
         async with session(**header) as client:
