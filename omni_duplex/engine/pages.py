@@ -35,8 +35,12 @@ class PageAllocator:
         self._free = list(range(page_count * spacing, SCRATCH_PAGE, -spacing))
 
     @property
+    def used_count(self) -> int:
+        return self.page_count - len(self._free)
+
+    @property
     def used_ratio(self) -> float:
-        return 1 - len(self._free) / self.page_count
+        return self.used_count / self.page_count
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -80,16 +84,19 @@ class PagePool(PageAllocator):
 
     def lay_out(self, rows: Sequence["Row"], shape: "BatchShape", *, causal: bool) -> "Layout":
         layout = Layout.empty(shape, causal=causal)
-        start = 0
+        # The device waits while this runs, so only the pages are written row by row.
+        starts, counts = np.zeros((2, shape.rows), np.int32)
+        starts[: len(rows)] = [row.start for row in rows]
+        counts[: len(rows)] = [row.count for row in rows]
         for index, row in enumerate(rows):
-            end = start + row.count
-            layout.query_starts[index + 1 :] = end
-            layout.kv_lengths[index] = row.start + row.count
-            pages = row.pages[: shape.pages]
-            layout.page_table[index, : len(pages)] = pages
-            layout.slots[start:end] = self.slots(pages, row.start, row.count)
-            layout.positions[start:end] = np.arange(row.start, row.start + row.count)
-            start = end
+            layout.page_table[index, : len(row.pages)] = row.pages[: shape.pages]
+        layout.query_starts[1:] = counts.cumsum()
+        layout.kv_lengths[:] = starts + counts
+        owners = np.arange(shape.rows).repeat(counts)  # each token's row
+        positions = np.arange(len(owners)) + (starts - layout.query_starts[:-1])[owners]
+        pages = layout.page_table[owners, positions // self.page_size]
+        layout.positions[: len(owners)] = positions
+        layout.slots[: len(owners)] = pages * self.page_size + positions % self.page_size
         return layout
 
 
