@@ -64,7 +64,7 @@ class SpeechMemory:
     @property
     def used_ratio(self) -> float:
         """Of the flow's slots. Idle voices count as free, as they give way to any turn."""
-        return self._slots.used_ratio - self._idle_slots() / self._slots.page_count
+        return (self._slots.used_count - self._idle_slots()) / self._slots.page_count
 
     def claim(
         self, voice: VoicePrompt, reading_tokens: int | None = None
