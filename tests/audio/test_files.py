@@ -1,42 +1,21 @@
 """Odd files and reference clips: each is converted correctly or refused."""
 
 import base64
-import io
 import socket
 import struct
 
-import av
 import numpy as np
 import pytest
 
 from omni_duplex.audio.files import decode_file, reference_clip, reference_clip_from_url
 from omni_duplex.core.errors import Refused
+from tests.support.audio_files import data_url, saved, tone
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 
-def tone(seconds=1.0, rate_hz=16_000):
-    times_s = np.arange(int(seconds * rate_hz)) / rate_hz
-    return (0.5 * np.sin(2 * np.pi * 440 * times_s)).astype(np.float32)
-
-
-def saved(samples, rate_hz=16_000, container="wav", codec="pcm_s16le", layout="mono"):
-    sink = io.BytesIO()
-    with av.open(sink, "w", container) as file:
-        stream = file.add_stream(codec, rate_hz, layout=layout)
-        interleaved = np.repeat(samples, stream.layout.nb_channels)[None]
-        frame = av.AudioFrame.from_ndarray(interleaved, "flt", layout)
-        frame.sample_rate, frame.pts = rate_hz, 0
-        file.mux([*stream.encode(frame), *stream.encode(None)])
-    return sink.getvalue()
-
-
 def decoded(data, max_seconds=60):
     return decode_file(data, 16_000, max_seconds, "file")
-
-
-def data_url(data):
-    return "data:audio/wav;base64," + base64.b64encode(data).decode()
 
 
 @pytest.mark.parametrize(

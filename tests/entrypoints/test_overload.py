@@ -4,15 +4,22 @@ import asyncio
 import json
 import logging
 import random
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 
 import pytest
 from websockets.exceptions import ConnectionClosed
 
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.entrypoints.limits import MIB, Limits
-from tests.support.misbehaviour import connect_and_drop
-from tests.support.realtime import duplex_client, of_type, raw_client, sdk_client, transcript_of
+from tests.support.misbehaviour import connect_and_drop, speech_request
+from tests.support.realtime import (
+    close_code,
+    duplex_client,
+    of_type,
+    raw_client,
+    sdk_client,
+    transcript_of,
+)
 from tests.support.scripted import REPLY, ScriptedModel, tone
 from tests.support.server import serve, wait_until
 
@@ -24,24 +31,6 @@ ACTIVE = "omni_duplex_sessions_active"
 async def assert_answers(client):
     await client.say("Hello")
     assert transcript_of(await client.until("response.done")) == REPLY
-
-
-async def close_code(client):
-    await asyncio.wait_for(client.socket.wait_closed(), 30)
-    return client.socket.close_code
-
-
-@asynccontextmanager
-async def speech_request(served, body, declared_bytes=None):
-    """A POST on a bare connection, which reads nothing until the test does."""
-    reader, writer = await asyncio.open_connection("127.0.0.1", served.port)
-    head = "POST /v1/audio/speech HTTP/1.1\r\nHost: test\r\nContent-Type: application/json"
-    writer.write(f"{head}\r\nContent-Length: {declared_bytes or len(body)}\r\n\r\n{body}".encode())
-    try:
-        await writer.drain()
-        yield reader
-    finally:
-        writer.transport.abort()
 
 
 async def test_sessions_past_the_limit_are_refused_and_a_freed_slot_is_usable_at_once():

@@ -1,9 +1,9 @@
-"""Clients that do things at random, from a seeded `random.Random`."""
+"""Clients that misbehave, most of them at random from a seeded `random.Random`."""
 
 import asyncio
 import base64
 from collections import Counter
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 from websockets.exceptions import ConnectionClosed
 
@@ -108,3 +108,16 @@ async def _connect_and_drop(served, chance):
                         break
         if chance.random() < 0.5:
             client.socket.transport.abort()
+
+
+@asynccontextmanager
+async def speech_request(served, body, declared_bytes=None):
+    """A POST on a bare connection, which reads nothing until the test does."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", served.port)
+    head = "POST /v1/audio/speech HTTP/1.1\r\nHost: test\r\nContent-Type: application/json"
+    writer.write(f"{head}\r\nContent-Length: {declared_bytes or len(body)}\r\n\r\n{body}".encode())
+    try:
+        await writer.drain()
+        yield reader
+    finally:
+        writer.transport.abort()

@@ -14,6 +14,12 @@ COMMAND = (sys.executable, "-m", "omni_duplex")
 @contextmanager
 def server_process(words, command=COMMAND, **options):
     """Yields the URL once the server is ready. `options` are Popen's."""
+    with port_and_process(words, command, **options) as (port, _):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def port_and_process(words, command=COMMAND, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -24,7 +30,7 @@ def server_process(words, command=COMMAND, **options):
             while not _is_ready(url):
                 assert process.poll() is None, "the server ended before it was ready"
                 time.sleep(0.5)
-            yield url
+            yield port, process
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

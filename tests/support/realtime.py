@@ -118,6 +118,11 @@ async def duplex_client(served, **session):
         yield client
 
 
+async def close_code(client):
+    await asyncio.wait_for(client.socket.wait_closed(), 30)
+    return client.socket.close_code
+
+
 def of_type(events, kind):
     return [event for event in events if event["type"] == kind]
 

@@ -1,0 +1,189 @@
+"""Hours of audio through one session, then thousands of requests: do memory and time stay flat?
+
+    omni-duplex serve --port 8123 &
+    python benchmarks/soak.py --url http://127.0.0.1:8123
+
+The audio is faint noise with a spoken turn every four minutes, sent as fast as the server takes it.
+A second session stays open throughout, and a typed turn of its own is answered again and again.
+
+Each half is cut into equal stretches of the same work. The first warms up; the second is compared
+with the last. Memory and time are the server's resident size and CPU time from /metrics, which
+other jobs disturb less than the clock. Exits 1 if one grows or the timestamps drift. Both do grow
+until the language model's context is full: give the cascade `--max-context 256` to see past that.
+"""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from omni_duplex import bench
+from omni_duplex.audio.pcm import encode_pcm
+from omni_duplex.bench.clips import read_clip
+from omni_duplex.bench.target import Target
+from omni_duplex.client import Realtime
+
+RATE_HZ = 24_000  # not the models' own, so that the resampler could drift too
+CYCLE_S = 240  # a whole number of the voice detector's frames
+SPEECH_S, PAUSE_S = 3, 3
+STRETCHES = 6
+REQUESTS_AT_ONCE = 8
+SHORT_REQUEST = {"input": "Hi.", "response_format": "pcm", "max_new_tokens": 5, "seed": 0}
+TIMEOUT_S = 600
+MAX_MEMORY_RATIO, MAX_TIME_RATIO = 1.05, 1.25
+MAX_DRIFT_MS = 32  # one frame of the detector
+
+
+class Reading(NamedTuple):
+    cpu_s: float
+    resident_mb: float
+    device_peak_mb: float
+
+
+async def read_metrics(http: httpx.AsyncClient) -> Reading:
+    families = text_string_to_metric_families((await http.get("/metrics")).text)
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    return Reading(
+        values["process_cpu_seconds_total"],
+        values["process_resident_memory_bytes"] / 1e6,
+        values["omni_duplex_device_memory_peak_bytes"] / 1e6,
+    )
+
+
+class Caller:
+    """Sends the same cycle of audio again and again, and notes where the server places it."""
+
+    def __init__(self, session: Realtime) -> None:
+        self.sent_s = self.units = self.answers = 0
+        self._session = session
+        self._has_units = session.session["turn_detection"] is None
+        self._onsets_ms: list[int] = []  # of each turn, from the start of its cycle
+        samples = np.random.default_rng(0).normal(0, 1e-4, CYCLE_S * RATE_HZ).astype(np.float32)
+        speech = read_clip(Path(bench.__file__).parent / "data/speech.flac", RATE_HZ)
+        samples[-(SPEECH_S + PAUSE_S) * RATE_HZ : -PAUSE_S * RATE_HZ] = speech[: SPEECH_S * RATE_HZ]
+        self._seconds = [encode_pcm(second, "pcm16") for second in np.split(samples, CYCLE_S)]
+
+    async def cycle(self) -> None:
+        async with asyncio.timeout(TIMEOUT_S):
+            await asyncio.gather(self._send(), self._follow(self.sent_s + CYCLE_S))
+
+    async def drift_ms(self) -> int:
+        """How far the server's clock has moved from the count of samples sent."""
+        if not self._has_units:
+            return max(self._onsets_ms) - min(self._onsets_ms)
+        await self._session.send("input_audio_buffer.commit")  # the resampler holds the last bit
+        await asyncio.wait_for(self._follow(self.sent_s + 1), TIMEOUT_S)
+        with suppress(TimeoutError):  # there must be no more
+            await asyncio.wait_for(self._follow(sys.maxsize), 3)
+        return 1000 * abs(self.units - self.sent_s)
+
+    async def _send(self) -> None:
+        for second in self._seconds:
+            await self._session.append_audio(second)
+            self.sent_s += 1
+
+    async def _follow(self, end_s: int) -> None:
+        """Read until the cycle's turn is answered, or every unit but its last has run."""
+        is_last_turn = False
+        while not (self._has_units and self.units >= end_s - 1):
+            event = await self._session.receive()
+            event.raise_for_error()
+            if event.type == "duplex.unit":
+                self.units = event.data["unit_index"] + 1
+            elif event.type == "input_audio_buffer.speech_started" and not is_last_turn:
+                self._onsets_ms.append(event.data["audio_start_ms"] - 1000 * (end_s - CYCLE_S))
+                is_last_turn = True
+            elif event.type == "response.done" and event.data["response"]["status"] != "cancelled":
+                self.answers += 1
+                if not self._has_units:
+                    return
+
+
+async def take_turn(healthy: Realtime) -> None:
+    await healthy.ask("Hello!")
+    async with asyncio.timeout(TIMEOUT_S):
+        if not any([event.audio async for event in healthy.until("response.done")]):
+            sys.exit("The healthy session's answer had no audio.")
+
+
+async def stays_flat(
+    http: httpx.AsyncClient, stretch: Callable[[], Awaitable[None]], count: int, unit: str
+) -> bool:
+    """Run the stretches, each of which does `count` of `unit`, and print what they cost."""
+    print(f"{'so far':>8} {'CPU ms per ' + unit:>28} {'resident MB':>12} {'device peak MB':>15}")
+    before, rows = await read_metrics(http), []
+    for index in range(STRETCHES):
+        await stretch()
+        after = await read_metrics(http)
+        rows.append((1000 * (after.cpu_s - before.cpu_s) / count, *after[1:]))
+        print("{:8} {:28.2f} {:12.0f} {:15.0f}".format((index + 1) * count, *rows[-1]), flush=True)
+        before = after
+    time_ratio, *memory_ratios = np.divide(rows[-1], rows[1])
+    print("{:>8} {:28.3f} {:12.3f} {:15.3f}".format("last/2nd", time_ratio, *memory_ratios))
+    return bool(time_ratio <= MAX_TIME_RATIO and max(memory_ratios) <= MAX_MEMORY_RATIO)
+
+
+async def soak_audio(target: Target, healthy: Realtime, hours: float) -> bool:
+    cycles = max(round(hours * 3600 / CYCLE_S / STRETCHES), 1)
+    fields = {"sample_rate_hz": RATE_HZ, "max_output_tokens": 8, "extra_body": {"seed": 0}}
+    connection = Realtime.connect(target.url, fields, duplex=True, api_key=target.api_key)
+    async with target.http(TIMEOUT_S) as http, connection as session:
+        caller = Caller(session)
+
+        async def stretch() -> None:
+            for _ in range(cycles):
+                await asyncio.gather(caller.cycle(), take_turn(healthy))
+
+        is_flat = await stays_flat(http, stretch, cycles * CYCLE_S, "second of audio")
+        drift_ms = await caller.drift_ms()
+    print(f"{caller.answers} answers, {caller.units} units; timestamps drifted by {drift_ms} ms\n")
+    return is_flat and drift_ms <= MAX_DRIFT_MS
+
+
+async def soak_requests(target: Target, healthy: Realtime, requests: int) -> bool:
+    in_a_row = -(-requests // (STRETCHES * REQUESTS_AT_ONCE))
+    async with target.http(TIMEOUT_S) as http:
+
+        async def ask() -> None:
+            for _ in range(in_a_row):
+                reply = await http.post("/v1/audio/speech", json=SHORT_REQUEST)
+                if not reply.raise_for_status().content:
+                    sys.exit("A speech request got no audio.")
+
+        async def stretch() -> None:
+            await asyncio.gather(take_turn(healthy), *(ask() for _ in range(REQUESTS_AT_ONCE)))
+
+        return await stays_flat(http, stretch, in_a_row * REQUESTS_AT_ONCE, "request")
+
+
+async def soak(target: Target, hours: float, requests: int) -> bool:
+    print((await target.model())["id"])
+    fields = {"max_output_tokens": 4, "extra_body": {"seed": 0}}
+    async with Realtime.connect(target.url, fields, api_key=target.api_key) as healthy:
+        audio_is_flat = not hours or await soak_audio(target, healthy, hours)
+        return (not requests or await soak_requests(target, healthy, requests)) and audio_is_flat
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--url", required=True, help="a server that nobody else is using")
+    parser.add_argument("--api-key")
+    parser.add_argument("--hours", type=float, default=2, help="of audio; 0 leaves it out")
+    parser.add_argument("--requests", type=int, default=2400, help="0 leaves them out")
+    given = parser.parse_args()
+    is_flat = asyncio.run(soak(Target(given.url, given.api_key), given.hours, given.requests))
+    print("Flat." if is_flat else "Something grew or drifted.")
+    return 0 if is_flat else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
