@@ -3,11 +3,13 @@
 import asyncio
 import base64
 import io
+from contextlib import closing
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.audio.resample import resample
 from tests.support import minicpmo as traces
@@ -181,3 +183,33 @@ def test_speech_follows_its_seed_and_its_voice(served):
     assert speak(seed=1) == first
     assert first not in (speak(seed=2), speak(seed=1, ref_audio=VOICE_URL))
     assert len(speak(seed=1, speed=2)) == pytest.approx(len(first) / 2, rel=0.1)
+
+
+async def test_concurrent_requests_each_speak_in_their_own_voice(served):
+    other = "data:audio/wav;base64," + encoded(
+        (traces.FIXTURES / "questions/capital.wav").read_bytes()
+    )
+
+    def speak(voice):
+        request = {"input": "Hello.", "response_format": "pcm", "max_new_tokens": 30, "seed": 1}
+        response = served.http.post("/v1/audio/speech", json=request | {"ref_audio": voice})
+        return np.frombuffer(response.raise_for_status().content, "<i2") / 32768
+
+    voices = [VOICE_URL, other, None]
+    together = await asyncio.gather(*(asyncio.to_thread(speak, voice) for voice in voices))
+    alone = [speak(voice) for voice in voices]
+    np.testing.assert_allclose(together, alone, atol=traces.WAVEFORM)
+    assert np.abs(alone[0] - alone[1])[:4800].max() > 4 * traces.WAVEFORM
+
+
+async def test_input_transcripts_come_from_stt():
+    model = await asyncio.to_thread(traces.load_tiny, max_sessions=1, stt="openai/whisper-tiny")
+    clip = (traces.FIXTURES / "questions/capital.wav").read_bytes()
+    with closing(model), serve(model) as served:
+        async with sdk_client(served) as client:
+            manual = {"transcription": {"model": "whisper-1"}, "turn_detection": None}
+            await client.update(type="realtime", audio={"input": manual})
+            await client.append(encode_pcm(decode_file(clip, 24_000, 10, "clip"), "pcm16"))
+            await client.send("input_audio_buffer.commit")
+            heard = await client.next("conversation.item.input_audio_transcription.completed")
+    assert "capital of france" in heard["transcript"].lower()
