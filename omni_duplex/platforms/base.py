@@ -38,6 +38,9 @@ class Platform(ABC):
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
         self.dtype: torch.dtype = self.default_dtype if dtype == "auto" else getattr(torch, dtype)
         self.uses_graphs = self.graphs_by_default if graphs is None else graphs
+        # When several threads make a process's first call of the host's vector math together,
+        # one of them now and then gets errors of 1e-4. So one thread makes it here.
+        torch.ones(1).sin()
 
     # Facts
 
