@@ -10,7 +10,7 @@ from omni_duplex.engine.decoder import Decoder, DecoderConfig, Vocabulary
 from omni_duplex.engine.draws import Step, fresh_seed, noise_key
 from omni_duplex.engine.feeding import Feed, FeedStage
 from omni_duplex.engine.hub import read_json
-from omni_duplex.engine.pages import PagePool
+from omni_duplex.engine.pages import PagePool, round_to_pages
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.engine.weights import RandomWeights, Weights, open_safetensors
 
@@ -55,7 +55,7 @@ class LanguageModel:
         vocabulary = Vocabulary(weights, raw["vocab_size"], config.width, tied=tied)
 
         self.max_context = min(max_context or DEFAULT_CONTEXT, config.max_positions)
-        session_tokens = self.max_context + -self.max_context % platform.page_size
+        session_tokens = round_to_pages(self.max_context, platform.page_size)
         session_bytes = session_tokens * decoder.cache_shape.token_bytes
         budget = platform.free_memory_bytes() * (memory_fraction or platform.cache_memory_fraction)
         wished = max_sessions or MOST_SESSIONS

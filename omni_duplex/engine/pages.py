@@ -15,6 +15,11 @@ from omni_duplex.platforms.operands import SCRATCH_PAGE, HostLengths, LayerCache
 Ints: TypeAlias = NDArray[np.int32]
 
 
+def round_to_pages(tokens: int, page_size: int) -> int:
+    """The room, in tokens, that `tokens` take in whole pages."""
+    return tokens + -tokens % page_size
+
+
 class CacheShape(NamedTuple):
     layers: int
     kv_heads: int

@@ -15,7 +15,7 @@ from torch.nn import functional
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
 from omni_duplex.engine.feeding import copy_rows
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.pages import BatchShape, CacheShape, Ints, PagePool, Row
+from omni_duplex.engine.pages import BatchShape, CacheShape, Ints, PagePool, Row, round_to_pages
 from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo import spectra
@@ -99,7 +99,7 @@ class AudioStage(Stage[Second, Encoded]):
         self.max_rows = min(sessions, 32)
         self.encoder = encoder
         page_size = encoder.platform.page_size
-        session_frames = encoder.max_cached + -encoder.max_cached % page_size
+        session_frames = round_to_pages(encoder.max_cached, page_size)
         frames = (resident + 1) * session_frames
         self.pool = PagePool(encoder.cache_shape, frames, encoder.platform, movable=movable)
         self._reference_pages = self.pool.take(encoder.max_cached)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from omni_duplex.core.errors import SetupError
+from omni_duplex.engine.pages import round_to_pages
 from omni_duplex.models.minicpmo.conformer import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.context import MIN_CONTEXT
 from omni_duplex.models.minicpmo.flow_cache import turn_slots
@@ -77,7 +78,7 @@ def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacit
     context = min(context or DEFAULT_CONTEXT, costs.thinker_positions)
     if context < MIN_CONTEXT:
         raise SetupError(f"--max-context must be at least {MIN_CONTEXT} for MiniCPM-o.")
-    context_bytes = (context + -context % costs.page_size) * token_bytes
+    context_bytes = round_to_pages(context, costs.page_size) * token_bytes
     most = max(int(budget / (context_bytes + beside_context)), 0)
     if most < (sessions or 1):
         raise SetupError(

@@ -10,7 +10,7 @@ from omni_duplex.core.errors import Exhausted
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import ReferenceClip
 from omni_duplex.engine.feeding import FeedStage
-from omni_duplex.engine.pages import Ints, PageAllocator, PagePool
+from omni_duplex.engine.pages import Ints, PageAllocator, PagePool, round_to_pages
 from omni_duplex.engine.parking import Parking
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.minicpmo.audio_encoder import AudioCache, AudioStage
@@ -28,7 +28,7 @@ from omni_duplex.models.minicpmo.voices import Identity, Voices
 
 def measure_costs(networks: Networks) -> Costs:
     page_size, audio = networks.thinker.platform.page_size, networks.audio
-    audio_frames = audio.max_cached + -audio.max_cached % page_size
+    audio_frames = round_to_pages(audio.max_cached, page_size)
     return Costs(
         thinker_token=networks.thinker.cache_shape.token_bytes,
         embedding=networks.vocabulary.table[0].nbytes,
@@ -68,7 +68,7 @@ class Stages:
         self.max_sessions = sessions
         self.max_context = capacity.context
 
-        session_tokens = capacity.context + -capacity.context % platform.page_size
+        session_tokens = round_to_pages(capacity.context, platform.page_size)
         thinker_tokens = sessions * session_tokens + READING_CONTEXT
         self.thinker = FeedStage(
             "thinker",
