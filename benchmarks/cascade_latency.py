@@ -19,7 +19,6 @@ import json
 import os
 import sys
 import time
-from dataclasses import dataclass, field
 from statistics import median
 
 import numpy as np
@@ -27,10 +26,11 @@ import psutil
 import torch
 import transformers
 from piper import PiperVoice, SynthesisConfig
+from talking import INSTRUCTIONS, Talker, Turn
 
-from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.audio.resample import resample
-from omni_duplex.client import Event, Realtime
+from omni_duplex.bench.target import Target
+from omni_duplex.client import Realtime
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.models.cascade.local_chat import DEFAULT_LLM
 from omni_duplex.models.cascade.model import DEFAULT_STT
@@ -43,11 +43,8 @@ QUESTIONS = (
     "What should I see when I visit London?",
     "How does a refrigerator keep food cold?",
 )
-INSTRUCTIONS = "You are a voice assistant. Answer in three or four plain sentences."
 REPLY_TOKENS, LONG_REPLY_TOKENS = 20, 60
 LONG_REPLIES = 2
-APPEND_MS = 20
-BYTES_PER_MS = 2 * OUTPUT_RATE_HZ // 1000
 MIN_SPEED_UP, MAX_MEMORY_GB = 3, 4
 
 
@@ -76,34 +73,6 @@ class Baseline:
         return time.monotonic() - began_s
 
 
-@dataclass
-class Turn:
-    ended_s: float = 0
-    events: list[Event] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        phrases = "|".join(event.text for event in self.events if event.text)
-        return f"{self.first_audio_s:.2f} s, least lead {min(self.leads_s):.2f} s: {phrases!r}"
-
-    @property
-    def first_audio_s(self) -> float:
-        return next(event.received_at for event in self.events if event.audio) - self.ended_s
-
-    @property
-    def output_tokens(self) -> int:
-        return self.events[-1].data["response"]["usage"]["output_tokens"]
-
-    @property
-    def leads_s(self) -> list[float]:
-        """How much audio a player with no buffer of its own had left as each delta came."""
-        first, *rest = (event for event in self.events if event.audio)
-        leads_s, dry_s = [], first.received_at + len(first.audio) / BYTES_PER_MS / 1000
-        for event in rest:
-            leads_s.append(dry_s - event.received_at)
-            dry_s = max(dry_s, event.received_at) + len(event.audio) / BYTES_PER_MS / 1000
-        return leads_s
-
-
 def ask_aloud(voice: PiperVoice, text: str) -> Samples:
     steady = SynthesisConfig(noise_scale=0, noise_w_scale=0, volume=0.5)
     samples = np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, steady)])
@@ -112,32 +81,9 @@ def ask_aloud(voice: PiperVoice, text: str) -> Samples:
 
 
 async def take_turn(url: str, clip: Samples, detected: bool, max_tokens: int) -> Turn:
-    """Speaks `clip` in real time, on a microphone that stays open until the response is done."""
-    audio, step = encode_pcm(clip, "pcm16"), APPEND_MS * BYTES_PER_MS
-    session = {"instructions": INSTRUCTIONS, "temperature": 0, "max_output_tokens": max_tokens}
-    if not detected:
-        session["audio"] = {"input": {"turn_detection": None}}
-    turn, sent_s = Turn(), []
-
-    async def microphone(client: Realtime) -> None:
-        began_s = time.monotonic()
-        while True:
-            piece = audio[len(sent_s) * step :][:step]
-            await asyncio.sleep(began_s + len(sent_s) * APPEND_MS / 1000 - time.monotonic())
-            sent_s.append(time.monotonic())
-            await client.append_audio(piece.ljust(step, b"\0"))
-            if not (detected or piece or turn.ended_s):
-                turn.ended_s = time.monotonic()
-                await client.send("input_audio_buffer.commit")
-                await client.send("response.create")
-
-    async with Realtime.connect(url, session) as client:
-        speaking = asyncio.create_task(microphone(client))
-        async for event in client.until("response.done"):
-            turn.events.append(event)
-            if event.type == "input_audio_buffer.speech_stopped":
-                turn.ended_s = sent_s[(event.data["audio_end_ms"] - 1) // APPEND_MS]
-        speaking.cancel()
+    """The first turn of a new session."""
+    async with Talker.connect(Target(url), max_tokens, commits=not detected) as talker:
+        turn = await talker.take_turn(clip)
     await asyncio.sleep(0.5)  # the server comes to rest before anything else is timed
     return turn
 
