@@ -3,13 +3,13 @@
     omni-duplex serve --port 8123 &
     python benchmarks/soak.py --url http://127.0.0.1:8123
 
-The audio is faint noise with a spoken turn every four minutes, sent as fast as the server takes it.
+The audio is faint noise with a spoken turn every 24 s, sent as fast as the server takes it.
 A second session stays open throughout, and a typed turn of its own is answered again and again.
 
 Each half is cut into equal stretches of the same work. The first warms up; the second is compared
 with the last. Memory and time are the server's resident size and CPU time from /metrics, which
 other jobs disturb less than the clock. Exits 1 if one grows or the timestamps drift. Both do grow
-until the language model's context is full: give the cascade `--max-context 256` to see past that.
+until the language model's context is full: at its default size, that is within the first stretch.
 """
 
 import argparse
@@ -17,23 +17,23 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import httpx
 import numpy as np
+from floods import SPEECH_FILE
 from prometheus_client.parser import text_string_to_metric_families
 
-from omni_duplex import bench
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.bench.clips import read_clip
 from omni_duplex.bench.target import Target
 from omni_duplex.client import Realtime
 
 RATE_HZ = 24_000  # not the models' own, so that the resampler could drift too
-CYCLE_S = 240  # a whole number of the voice detector's frames
+CYCLE_S = 24  # a whole number of the voice detector's frames
 SPEECH_S, PAUSE_S = 3, 3
 STRETCHES = 6
+CYCLES_PER_HEALTHY_TURN = 5  # well inside its idle timeout
 REQUESTS_AT_ONCE = 8
 SHORT_REQUEST = {"input": "Hi.", "response_format": "pcm", "max_new_tokens": 5, "seed": 0}
 TIMEOUT_S = 600
@@ -66,7 +66,7 @@ class Caller:
         self._has_units = session.session["turn_detection"] is None
         self._onsets_ms: list[int] = []  # of each turn, from the start of its cycle
         samples = np.random.default_rng(0).normal(0, 1e-4, CYCLE_S * RATE_HZ).astype(np.float32)
-        speech = read_clip(Path(bench.__file__).parent / "data/speech.flac", RATE_HZ)
+        speech = read_clip(SPEECH_FILE, RATE_HZ)
         samples[-(SPEECH_S + PAUSE_S) * RATE_HZ : -PAUSE_S * RATE_HZ] = speech[: SPEECH_S * RATE_HZ]
         self._seconds = [encode_pcm(second, "pcm16") for second in np.split(samples, CYCLE_S)]
 
@@ -138,8 +138,9 @@ async def soak_audio(target: Target, healthy: Realtime, hours: float) -> bool:
         caller = Caller(session)
 
         async def stretch() -> None:
-            for _ in range(cycles):
-                await asyncio.gather(caller.cycle(), take_turn(healthy))
+            for index in range(cycles):
+                beside = [] if index % CYCLES_PER_HEALTHY_TURN else [take_turn(healthy)]
+                await asyncio.gather(caller.cycle(), *beside)
 
         is_flat = await stays_flat(http, stretch, cycles * CYCLE_S, "second of audio")
         drift_ms = await caller.drift_ms()

@@ -32,10 +32,9 @@ def quick_to_drain(request):
         yield served_and_process
 
 
-# Growth ends when the context is full, and the cascade's few turns fill only a short one.
-@pytest.mark.parametrize(("model", "max_context"), [("cascade", 256), ("minicpmo", 8192)])
-def test_the_soak_benchmark_finds_no_growth(model, max_context):
-    with server(model, "--max-context", max_context) as (served, _):
+@pytest.mark.parametrize("model", MODELS)
+def test_the_soak_benchmark_finds_no_growth(model):
+    with server(model) as (served, _):
         subprocess.check_call([sys.executable, SOAK, "--url", served.url])
 
 
