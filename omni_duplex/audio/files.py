@@ -1,6 +1,5 @@
 """Audio files from clients, decoded within bounded time and memory. These calls block."""
 
-import base64
 import hashlib
 import io
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from itertools import groupby
 from urllib.parse import unquote
 
 import numpy as np
+import pybase64
 
 from omni_duplex.audio.resample import Resampler, resample
 from omni_duplex.core.errors import Refused
@@ -33,7 +33,10 @@ class AudioTooLong(Refused):
 
 def decode_file(data: bytes, rate_hz: int, max_seconds: float, param: str) -> Samples:
     """Any common container as mono at `rate_hz`. `param` names the client's field in a refusal."""
-    pieces: list[Samples] = []
+    return np.concatenate(list(decode_pieces(data, rate_hz, max_seconds, param)))
+
+
+def decode_pieces(data: bytes, rate_hz: int, max_seconds: float, param: str) -> Iterator[Samples]:
     seconds = 0.0
     for source_hz, frames in groupby(_frames(data, param), key=lambda frame: frame[0]):
         resampler = Resampler(source_hz, rate_hz)
@@ -42,9 +45,8 @@ def decode_file(data: bytes, rate_hz: int, max_seconds: float, param: str) -> Sa
             if seconds > max_seconds + 1e-6:
                 message = f"The audio in {param} is longer than the limit of {max_seconds:g} s."
                 raise AudioTooLong("audio_too_long", message, param)
-            pieces.append(resampler.process(samples))
-        pieces.append(resampler.process(silence(0), last=True))
-    return np.concatenate(pieces)
+            yield resampler.process(samples)
+        yield resampler.process(silence(0), last=True)
 
 
 def reference_clip(data: bytes, param: str) -> ReferenceClip:
@@ -81,7 +83,7 @@ def reference_clip_from_url(data_url: str, param: str) -> ReferenceClip:
         raise Refused("invalid_value", message, param)
     try:
         # The base64 command wraps its lines, and URL libraries escape the padding.
-        data = base64.b64decode("".join(unquote(payload).split()), validate=True)
+        data = pybase64.b64decode("".join(unquote(payload).split()), validate=True)
     except ValueError:
         raise _invalid(param, "is not valid base64") from None
     return reference_clip(data, param)

@@ -5,6 +5,8 @@ takes all that is due within a second, and moves it through the stages together,
 a stage costs almost as much for one row as for sixteen, so a cohort must not split when one of its
 sessions needs another token. Later arrivals gather into the next round, and ride along meanwhile
 in any batch of the stage that they are waiting for.
+
+Spare work has a queue of its own, and runs only between the sessions' rounds.
 """
 
 import asyncio
@@ -15,11 +17,12 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from omni_duplex.engine import precedence
 from omni_duplex.platforms.base import Platform
 
 logger = logging.getLogger(__name__)
@@ -59,6 +62,46 @@ class _Waiting:
     item: Any
     deadline_s: float
     result: asyncio.Future[Any]
+    since_s: float = field(default_factory=time.monotonic)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.waiting: list[_Waiting] = []
+        self._round_ends_s = 0.0  # the latest deadline in the current round
+
+    def sort(self) -> None:
+        """The rest of this class counts on it."""
+        live = (each for each in self.waiting if not each.result.done())
+        self.waiting = sorted(live, key=lambda each: each.deadline_s)
+
+    @property
+    def is_between_rounds(self) -> bool:
+        return not self.waiting or self.waiting[0].deadline_s > self._round_ends_s
+
+    @property
+    def waited_s(self) -> float | None:
+        now_s = time.monotonic()
+        return max((now_s - each.since_s for each in self.waiting), default=None)
+
+    def next_stage_in_round(self) -> Stage[Any, Any]:
+        if self.is_between_rounds:
+            self._round_ends_s = time.monotonic() + ROUND_REACH_S
+        in_round = (each.stage for each in self.waiting if each.deadline_s <= self._round_ends_s)
+        return min(in_round, key=lambda each: each.depth, default=self.waiting[0].stage)
+
+    def take_batch(self, stage: Stage[Any, Any], max_rows: int = sys.maxsize) -> list[_Waiting]:
+        waiting, self.waiting = self.waiting, []
+        batch: list[_Waiting] = []
+        items: list[Any] = []
+        for each in waiting:
+            has_room = each.stage is stage and len(batch) < min(stage.max_rows, max_rows)
+            if has_room and (not batch or stage.fits(items, each.item)):
+                batch.append(each)
+                items.append(each.item)
+            else:
+                self.waiting.append(each)
+        return batch
 
 
 class Scheduler:
@@ -67,22 +110,22 @@ class Scheduler:
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         # Each tensor call gives up the GIL, and would wait 5 ms for it behind a busy event loop.
-        sys.setswitchinterval(0.0002)
+        sys.setswitchinterval(20e-6)
         self.healthy = True
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
-        self._waiting: list[_Waiting] = []
-        self._round_ends_s = 0.0  # the latest deadline in the current round
+        self._sessions, self._spare = _Queue(), _Queue()
+        self._ration = precedence.Ration()
         self._calls = _Calls()
         self._pump: asyncio.Task[None] | None = None
+        self._waking: asyncio.TimerHandle | None = None
         self._device = ThreadPoolExecutor(1, "device", initializer=platform.bind_thread)
 
     async def submit(self, stage: Stage[Item, Result], item: Item, deadline_s: float) -> Result:
         """Deadlines are on `time.monotonic`. Cancelling drops an item that has not begun."""
-        loop = asyncio.get_running_loop()
-        result: asyncio.Future[Result] = loop.create_future()
-        self._waiting.append(_Waiting(stage, item, deadline_s, result))
-        if self._pump is None or self._pump.done():
-            self._pump = loop.create_task(self._run_batches())
+        result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        queue = self._spare if precedence.is_spare() else self._sessions
+        queue.waiting.append(_Waiting(stage, item, deadline_s, result))
+        self._wake()
         return await result
 
     async def call(self, function: Callable[[], Result], deadline_s: float) -> Result:
@@ -97,31 +140,39 @@ class Scheduler:
     def close(self) -> None:
         self._device.shutdown(cancel_futures=True)
 
-    async def _run_batches(self) -> None:
-        while batch := self._take_batch():
-            await self._run(batch)
-            await asyncio.sleep(0)
+    def _wake(self) -> None:
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run_batches())
 
-    def _take_batch(self) -> list[_Waiting]:
-        live = (each for each in self._waiting if not each.result.done())
-        waiting = sorted(live, key=lambda each: each.deadline_s)
-        batch: list[_Waiting] = []
-        items: list[Any] = []
-        self._waiting = []
-        if not waiting:
-            return batch
-        if waiting[0].deadline_s > self._round_ends_s:
-            self._round_ends_s = time.monotonic() + ROUND_REACH_S
-        in_round = (each.stage for each in waiting if each.deadline_s <= self._round_ends_s)
-        stage = min(in_round, key=lambda each: each.depth, default=waiting[0].stage)
-        for each in waiting:
-            has_room = each.stage is stage and len(batch) < stage.max_rows
-            if has_room and (not batch or stage.fits(items, each.item)):
-                batch.append(each)
-                items.append(each.item)
+    async def _run_batches(self) -> None:
+        sessions, spare, ration = self._sessions, self._spare, self._ration
+        while True:
+            sessions.sort()
+            spare.sort()
+            if spare.waiting and sessions.is_between_rounds and ration.allows(sessions.waited_s):
+                await self._run_spare_batch()
+            elif sessions.waiting:
+                await self._run(sessions.take_batch(sessions.next_stage_in_round()))
             else:
-                self._waiting.append(each)
-        return batch
+                break
+            await asyncio.sleep(0)
+        if spare.waiting:
+            if self._waking:
+                self._waking.cancel()
+            self._waking = asyncio.get_running_loop().call_later(precedence.POLL_S, self._wake)
+
+    async def _run_spare_batch(self) -> None:
+        if precedence.sessions_were_recently_busy():
+            # Short, as nothing can overtake it; and by deadline, as a round would take too long.
+            stage = self._spare.waiting[0].stage
+            batch = self._spare.take_batch(stage, self.platform.max_spare_rows)
+        else:
+            batch = self._spare.take_batch(self._spare.next_stage_in_round())
+        began_s = self._ration.begin()
+        try:
+            await self._run(batch)
+        finally:
+            self._ration.end(began_s)
 
     async def _run(self, batch: list[_Waiting]) -> None:
         stage, items = batch[0].stage, [each.item for each in batch]

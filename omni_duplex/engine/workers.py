@@ -1,38 +1,87 @@
-"""Threads that take the most urgent step first."""
+"""Threads for a model's work on the host, which take the most urgent step first."""
 
 import asyncio
+import heapq
 import itertools
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from queue import PriorityQueue
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+from omni_duplex.engine import precedence
 
 _Result = TypeVar("_Result")
+
+
+class _Step(NamedTuple):
+    is_spare: bool
+    rank: float
+    arrival: int
+    call: Callable[[], Any]
+    outcome: Future[Any]
 
 
 class Workers:
     """Each caller awaits one step at a time, so admission bounds the queue."""
 
-    def __init__(self, count: int) -> None:
-        self._pool = ThreadPoolExecutor(count, "piper")
-        self._steps: PriorityQueue[tuple[float, int, Callable[[], Any], Future[Any]]]
-        self._steps = PriorityQueue()
+    def __init__(self, count: int, name: str) -> None:
+        self._steps: list[_Step] = []  # a heap
         self._arrivals = itertools.count()
+        self._ration = precedence.Ration(count / 2)  # the device's thread needs cores too
+        self._changed = threading.Condition()
+        self._is_closed = False
+        self._threads = [
+            threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
 
-    async def run(self, step: Callable[[], _Result], rank: float) -> _Result:
+    async def run(self, call: Callable[[], _Result], rank: float = 0) -> _Result:
         """Lower ranks go first, equal ones in turn. One cancelled in the queue never runs."""
         outcome: Future[_Result] = Future()
-        self._steps.put((rank, next(self._arrivals), step, outcome))
-        self._pool.submit(self._run_most_urgent)
+        with self._changed:
+            if self._is_closed:
+                raise RuntimeError("The workers are closed.")
+            # Behind a steady flow of lower ranks, a cancelled step would never leave the heap.
+            self._steps = [step for step in self._steps if not step.outcome.cancelled()]
+            self._steps.append(
+                _Step(precedence.is_spare(), rank, next(self._arrivals), call, outcome)
+            )
+            heapq.heapify(self._steps)
+            self._changed.notify()
         return await asyncio.wrap_future(outcome)
 
     def close(self) -> None:
-        self._pool.shutdown()
+        with self._changed:
+            self._is_closed = True
+            for step in self._steps:
+                step.outcome.cancel()
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
 
-    def _run_most_urgent(self) -> None:
-        _, _, step, outcome = self._steps.get()
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(step())
-            except Exception as error:
-                outcome.set_exception(error)
+    def _serve(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._changed:
+            while not (self._is_closed or self._can_begin()):
+                self._changed.wait(precedence.POLL_S if self._steps else None)
+            if self._is_closed:
+                return False
+            step = heapq.heappop(self._steps)
+            if not step.outcome.set_running_or_notify_cancel():
+                return True
+            began_s = self._ration.begin() if step.is_spare else None
+        try:
+            step.outcome.set_result(step.call())
+        except Exception as error:
+            step.outcome.set_exception(error)
+        if began_s is not None:
+            with self._changed:
+                self._ration.end(began_s)
+        return True
+
+    def _can_begin(self) -> bool:
+        return bool(self._steps) and (not self._steps[0].is_spare or self._ration.allows())

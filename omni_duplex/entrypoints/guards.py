@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_duplex.core.errors import Exhausted, Refused
 from omni_duplex.entrypoints.errors import error_response
+from omni_duplex.entrypoints.pacing import PacedReceive
 from omni_duplex.entrypoints.service import Service
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
@@ -64,7 +65,8 @@ class Guards:
         except Refused as refusal:
             return await self._refuse(refusal, scope, receive, send)
         if scope["type"] == "websocket":
-            return await self._app(scope, receive, _selecting_subprotocol(scope, send))
+            paced = PacedReceive(receive, self._service)
+            return await self._app(scope, paced, _selecting_subprotocol(scope, send))
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)
         try:

@@ -20,6 +20,7 @@ class Limits:
     max_input_buffer_s: float = _limit(360, "uncommitted input audio of a session")
     max_speech_text_characters: int = _limit(262_144, "text that a speech stream holds unspoken")
     max_output_buffer_bytes: int = _limit(MIB, "unsent output at which a session pauses")
+    max_socket_cpu_share: float = _limit(0.1, "share of a core that one socket's messages take")
     max_session_s: float = _limit(8 * 3600, "length of a realtime session")
     idle_timeout_s: float = _limit(300, "a realtime session with no traffic either way")
     speech_idle_timeout_s: float = _limit(30, "a speech stream with no traffic either way")

@@ -74,6 +74,11 @@ class Metrics:
         self.refusals = Counter(
             "omni_duplex_refusals", "Refused requests and events.", ["code"], registry=registry
         )
+        self.reading_paused_seconds = Counter(
+            "omni_duplex_reading_paused_seconds",
+            "Time for which sockets that sent too much were not read.",
+            registry=registry,
+        )
         self.responses = Counter(
             "omni_duplex_responses", "Ended realtime responses.", ["status"], registry=registry
         )

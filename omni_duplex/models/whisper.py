@@ -4,10 +4,12 @@ Whisper was trained on 30 s windows, and most turns are far shorter. A turn is f
 window that just fits it, and again through the full one only if that reading looks wrong.
 """
 
+import asyncio
 import re
 import time
 import zlib
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,6 +23,7 @@ from omni_duplex.core.errors import Refused, SetupError
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import Transcription
 from omni_duplex.engine.hub import fetch
+from omni_duplex.engine.precedence import is_spare
 from omni_duplex.engine.scheduler import Scheduler
 
 FULL_WINDOW_S = 30
@@ -30,6 +33,7 @@ MIN_SAMPLES = INPUT_RATE_HZ // 20
 SLICE_S = 0.02  # how long a transcription keeps the device thread before others get a turn
 TURN_PATIENCE_S = 0.3
 RECORDING_PATIENCE_S = 5.0  # for audio longer than a window, which no listener is waiting on
+SPARE_WINDOWS_AT_ONCE = 2  # if all uploads took turns, none would finish before the last
 MAX_TOKENS_PER_S = 14  # scripts with several tokens to a letter come close to this
 MAX_PROMPT_TOKENS = 200
 MAX_COMPRESSION_RATIO = 2.4
@@ -125,6 +129,7 @@ class Transcriber:
         """Load and warm up the Whisper checkpoint `name`, a hub id or a folder."""
         folder = fetch(name, ["*.json", "merges.txt", *([] if dummy else ["model*.safetensors"])])
         self._scheduler = scheduler
+        self._spare_turns = asyncio.Semaphore(SPARE_WINDOWS_AT_ONCE)
         self._device, self._dtype = scheduler.platform.device, scheduler.platform.dtype
         library: Any = transformers
         try:
@@ -162,13 +167,13 @@ class Transcriber:
         """Audio of any length to text, which is empty if nobody spoke."""
         self.check(options)
         is_turn = len(samples) <= FULL_WINDOW_S * INPUT_RATE_HZ
+        patience_s = TURN_PATIENCE_S if is_turn else RECORDING_PATIENCE_S
         texts = []
         for piece in _windows(samples):
             if len(piece) >= MIN_SAMPLES and piece.any():
-                deadline_s = time.monotonic() + (
-                    TURN_PATIENCE_S if is_turn else RECORDING_PATIENCE_S
-                )
-                texts.append(await self._run(self._transcribe_window(piece, options), deadline_s))
+                async with self._spare_turns if is_spare() else nullcontext():
+                    steps = self._transcribe_window(piece, options)
+                    texts.append(await self._run(steps, time.monotonic() + patience_s))
         return "".join(texts).strip()
 
     async def _run(self, steps: _Steps[str], deadline_s: float) -> str:

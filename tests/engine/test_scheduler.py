@@ -3,8 +3,10 @@ import time
 
 import pytest
 
+from omni_duplex.engine.precedence import Precedence, spare_work
 from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.platforms import select_platform
+from tests.support.precedence import stop_the_clock
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -87,3 +89,37 @@ async def test_a_cancelled_item_never_runs(scheduler):
     gone.cancel()
     assert await kept == 4
     assert log == [("stage", [2])]
+
+
+async def test_spare_work_waits_for_the_round_and_then_takes_one_short_batch(
+    scheduler, monkeypatch
+):
+    clock, log = stop_the_clock(monkeypatch), []
+    think, speak = Logged(log, "think", depth=1), Logged(log, "speak", depth=2)
+    monkeypatch.setattr(scheduler.platform, "max_spare_rows", 2)
+    flood = []
+
+    def run(items):
+        clock.now_s += 1
+        return Logged.run(speak, items)
+
+    speak.run = run
+    with Precedence().job():
+        deadline_s = time.monotonic() + 1
+        await scheduler.submit(think, "unit", deadline_s)
+        with spare_work():  # long overdue, which must not count
+            flood += [asyncio.create_task(scheduler.submit(speak, n, 0)) for n in range(6)]
+        await scheduler.submit(speak, "unit", deadline_s)
+        await flood[0]
+        await asyncio.sleep(0.05)
+        await scheduler.submit(think, "next", time.monotonic() + 1)
+    await asyncio.gather(*flood)
+    assert [items for _, items in log] == [["unit"], ["unit"], [0, 1], ["next"], [2, 3], [4, 5]]
+
+
+async def test_spare_work_fills_its_batches_on_a_server_without_sessions(scheduler, monkeypatch):
+    stop_the_clock(monkeypatch)
+    stage = Logged(log := [], "speak")
+    with spare_work():
+        await asyncio.gather(*(scheduler.submit(stage, n, 0) for n in range(8)))
+    assert log == [("speak", list(range(8)))]

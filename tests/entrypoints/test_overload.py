@@ -5,12 +5,15 @@ import json
 import logging
 import random
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 from websockets.exceptions import ConnectionClosed
 
 from omni_duplex.audio.pcm import encode_pcm
+from omni_duplex.engine.precedence import Precedence
 from omni_duplex.entrypoints.limits import MIB, Limits
+from omni_duplex.entrypoints.realtime import lobby
 from tests.support.misbehaviour import connect_and_drop, speech_request
 from tests.support.realtime import (
     close_code,
@@ -51,6 +54,23 @@ async def test_sessions_past_the_limit_are_refused_and_a_freed_slot_is_usable_at
             wait_until(lambda: served.metric("omni_duplex_sessions_parked") == 1)
             async with sdk_client(served) as newcomer:
                 await assert_answers(newcomer)
+
+
+async def test_a_storm_of_retries_is_refused_more_slowly(monkeypatch):
+    delays_s = []
+
+    async def sleep(delay_s):
+        delays_s.append(delay_s)
+
+    monkeypatch.setattr(lobby, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(lobby, "asyncio", SimpleNamespace(sleep=sleep))
+    with serve(ScriptedModel(max_sessions=0)) as served:
+        for _ in range(420):
+            async with raw_client(served) as late:
+                assert (await late.error())["code"] == "resource_exhausted"
+    assert not any(delays_s[:256])
+    assert delays_s[286] == pytest.approx(1)
+    assert delays_s[-10:] == [5] * 10
 
 
 async def test_a_reader_that_stops_pauses_only_its_own_session_and_then_loses_it():
@@ -111,6 +131,22 @@ async def test_frames_are_measured_in_bytes_and_input_is_bounded():
             await client.next("input_audio_buffer.cleared")
             await client.socket.send(largest[:-1] + "é")
             assert await close_code(client) == 1009
+
+
+async def test_a_socket_that_sends_too_much_is_read_slowly_and_loses_nothing():
+    model, paused = ScriptedModel(), "omni_duplex_reading_paused_seconds_total"
+    with serve(model, Limits(max_socket_cpu_share=0.2)) as served, Precedence().job():
+        async with sdk_client(served) as healthy, raw_client(served) as hasty:
+            await assert_answers(healthy)
+            assert not served.metric(paused)
+            for count in range(3):  # each counts as 0.12 s of work for its size alone
+                frame = {"type": "sing", "event_id": str(count)}
+                await hasty.socket.send(json.dumps(frame).ljust(6_000_000))
+            await hasty.send("sing", event_id="last")
+            await assert_answers(healthy)
+            answered = [(await hasty.error())["event_id"] for _ in range(4)]
+            assert answered == ["0", "1", "2", "last"]
+            assert served.metric(paused) > 0
 
 
 async def test_idle_and_overlong_sessions_end_with_a_reason():

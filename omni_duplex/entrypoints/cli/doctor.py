@@ -11,7 +11,7 @@ from omni_duplex.core.errors import SetupError
 from omni_duplex.platforms.torch_import import import_torch
 
 # Packages with native code can be installed and still fail to load.
-_NATIVE = ("numpy", "onnxruntime", "av", "soxr", "tokenizers")
+_NATIVE = ("numpy", "onnxruntime", "av", "soxr", "pybase64", "tokenizers")
 _EXTRAS = {
     "cascade": "the default model's voice",
     "bench": "plots and word error rates",

@@ -1,22 +1,18 @@
 """Between base64 at a client's rate and samples at the model's."""
 
 import asyncio
-import base64
-import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from omni_duplex.audio.files import reference_clip_from_url
+import pybase64  # the standard library's is slow, and holds the interpreter
+
 from omni_duplex.audio.pcm import Encoding, decode_pcm, encode_pcm
 from omni_duplex.audio.resample import Resampler
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples, silence
-from omni_duplex.core.settings import ReferenceClip
 
 _G711_RATE_HZ = 8000
 _INLINE_CHARACTERS = 256 * 1024  # longer audio is decoded off the event loop
 _DELTA_SAMPLES = 48_000  # in any encoding far below clients' 1 MiB frame limit
-_KEPT_CLIPS = 32
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class WireFormat:
 
 def decode_base64(text: str, param: str) -> bytes:
     try:
-        return base64.b64decode(text, validate=True)
+        return pybase64.b64decode(text, validate=True)
     except ValueError:
         raise Refused("invalid_value", f"Invalid {param}: not base64.", param) from None
 
@@ -76,25 +72,6 @@ class Loudspeaker:
         for start in range(0, len(samples), _DELTA_SAMPLES):
             piece = samples[start : start + _DELTA_SAMPLES]
             self._sent_samples += len(piece)
-            text = base64.b64encode(encode_pcm(piece, self.format.encoding)).decode()
+            text = pybase64.b64encode_as_string(encode_pcm(piece, self.format.encoding))
             deltas.append((text, self._sent_samples * 1000 // self.format.rate_hz))
         return deltas
-
-
-class ReferenceClips:
-    """Decodes voices on one thread, so that sessions opening together decode a clip once."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "reference-clips")
-        self._by_digest: dict[bytes, ReferenceClip] = {}  # least recently used first
-
-    async def get(self, data_url: str) -> ReferenceClip:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._get, data_url)
-
-    def _get(self, data_url: str) -> ReferenceClip:
-        digest = hashlib.sha256(data_url.encode()).digest()
-        clip = self._by_digest.pop(digest, None) or reference_clip_from_url(data_url, "ref_audio")
-        self._by_digest[digest] = clip
-        if len(self._by_digest) > _KEPT_CLIPS:
-            del self._by_digest[next(iter(self._by_digest))]
-        return clip

@@ -16,7 +16,7 @@ from omni_duplex.core.session import Session
 from omni_duplex.core.settings import ReadAloud, Settings
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.realtime import requests
-from omni_duplex.entrypoints.realtime.audio import Microphone, ReferenceClips, WireFormat
+from omni_duplex.entrypoints.realtime.audio import Microphone, WireFormat
 from omni_duplex.entrypoints.realtime.config import Config
 from omni_duplex.entrypoints.realtime.dialect import Dialect
 from omni_duplex.entrypoints.realtime.items import read_frames, read_item
@@ -59,14 +59,12 @@ class Commands:
         session: Session,
         config: Config,
         outbox: Outbox,
-        clips: ReferenceClips,
         close: Callable[[], None],
     ) -> None:
         self.config = config
         self._session_id = session_id
         self._session = session
         self._outbox = outbox
-        self._clips = clips
         self._close = close
         self._narrator = Narrator(outbox, config.dialect, config.service.metrics)
         self._microphone = Microphone(config.input_format.rate_hz)
@@ -135,9 +133,7 @@ class Commands:
                 logger.warning("%s: %s", self._session_id, message)
 
     async def _update(self, event: Json) -> None:
-        config = await self.config.updated(
-            parse(requests.SessionUpdate, event).session, self._clips
-        )
+        config = await self.config.updated(parse(requests.SessionUpdate, event).session)
         self._session.configure(config.settings)
         self.config = config
         self.describe("session.updated")

@@ -10,8 +10,9 @@ from pydantic import BaseModel, ValidationError
 from omni_duplex.core import settings as core
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
+from omni_duplex.entrypoints.decoding import decode_reference
 from omni_duplex.entrypoints.errors import invalid_field
-from omni_duplex.entrypoints.realtime.audio import ReferenceClips, WireFormat
+from omni_duplex.entrypoints.realtime.audio import WireFormat
 from omni_duplex.entrypoints.realtime.dialect import (
     FOREIGN,
     READ,
@@ -44,7 +45,7 @@ class Config:
         name = (model_name or service.model.name)[:256]
         return cls(service, dialect, Options(model=name, turn_detection=detection))
 
-    async def updated(self, session: Mapping[str, Any], clips: ReferenceClips) -> "Config":
+    async def updated(self, session: Mapping[str, Any]) -> "Config":
         changes = self._find(session, "session")
         config = self._changed(changes)
         if "ref_audio" not in changes:
@@ -53,7 +54,7 @@ class Config:
         return replace(
             config,
             options=config.options.model_copy(update={"ref_audio": None}),
-            reference=await clips.get(data_url) if data_url else None,
+            reference=await decode_reference(data_url) if data_url else None,
         )
 
     def for_response(self, response: Mapping[str, Any]) -> "Config":

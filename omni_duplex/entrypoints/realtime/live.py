@@ -18,7 +18,6 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import new_id
 from omni_duplex.core.model import Conversation
 from omni_duplex.core.session import Session
-from omni_duplex.entrypoints.realtime.audio import ReferenceClips
 from omni_duplex.entrypoints.realtime.commands import Commands
 from omni_duplex.entrypoints.realtime.config import Config
 from omni_duplex.entrypoints.realtime.dialect import Dialect
@@ -50,9 +49,7 @@ _FAILED = Farewell("server_error", 1011, "The session failed; the server's log s
 
 
 class LiveSession:
-    def __init__(
-        self, conversation: Conversation, config: Config, clips: ReferenceClips, slot: ExitStack
-    ) -> None:
+    def __init__(self, conversation: Conversation, config: Config, slot: ExitStack) -> None:
         self.id = new_id("sess")
         self._is_duplex = config.dialect is Dialect.DUPLEX
         self._service = service = config.service
@@ -67,7 +64,7 @@ class LiveSession:
         self._slot = slot
         self._session = Session(conversation, config.settings, self._limits.max_input_buffer_s)
         self.commands = Commands(
-            self.id, self._session, config, self.outbox, clips, lambda: self.end(CLOSED)
+            self.id, self._session, config, self.outbox, lambda: self.end(CLOSED)
         )
         self._opened_s = self._last_traffic_s = time.monotonic()
         self._sending_since_s: float | None = None

@@ -3,14 +3,15 @@
 import asyncio
 import hmac
 import logging
+import time
 from contextlib import ExitStack, suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from omni_duplex.core.allowance import Allowance
 from omni_duplex.core.errors import Exhausted, Refused
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.realtime import requests
-from omni_duplex.entrypoints.realtime.audio import ReferenceClips
 from omni_duplex.entrypoints.realtime.config import Config
 from omni_duplex.entrypoints.realtime.dialect import Dialect
 from omni_duplex.entrypoints.realtime.live import DISCONNECTED, LiveSession, close, send_text
@@ -23,12 +24,14 @@ logger = logging.getLogger(__name__)
 
 _CLOSE_CODES = {"resource_exhausted": 1013, "server_error": 1011}
 _POLICY_VIOLATION = 1008
+# Each handshake takes milliseconds from the sessions, so a storm of retries has to be slowed.
+_REFUSALS_PER_S, _REFUSALS_AT_ONCE, _MAX_REFUSAL_DELAY_S = 30, 256, 5
 
 
 class Lobby:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._clips = ReferenceClips()
+        self._refusals = Allowance(_REFUSALS_PER_S, _REFUSALS_AT_ONCE)
         self._sessions: dict[str, LiveSession] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -55,7 +58,6 @@ class Lobby:
             event: Json = {}
             try:
                 async with asyncio.timeout_at(deadline_s):
-                    await asyncio.sleep(0)  # a flood of bad messages must meet the deadline too
                     event = await requests.receive_event(websocket)
                 if event.get("type") == "session.resume":
                     return await self._resume(websocket, event, default.dialect)
@@ -76,7 +78,7 @@ class Lobby:
             message = "With autostart=0 the first message is session.update or session.resume."
             raise Refused("session_not_open", message, "type")
         session = parse(requests.SessionUpdate, event).session
-        return await self._open(await default.updated(session, self._clips))
+        return await self._open(await default.updated(session))
 
     async def _open(self, config: Config) -> LiveSession:
         while True:
@@ -102,7 +104,7 @@ class Lobby:
             except Exception as error:
                 logger.exception("the model failed to open a session")
                 raise Refused("server_error", "The server failed; its log says why.") from error
-            live = LiveSession(conversation, config, self._clips, slot.pop_all())
+            live = LiveSession(conversation, config, slot.pop_all())
         self._sessions[live.id] = live
         task = asyncio.create_task(live.run())
         self._tasks.add(task)
@@ -145,5 +147,9 @@ class Lobby:
     async def _turn_away(
         self, websocket: WebSocket, refusal: Refused, event: Json | None = None
     ) -> None:
+        delay_s = min(self._refusals.wait_s(time.monotonic()), _MAX_REFUSAL_DELAY_S)
+        if delay_s < _MAX_REFUSAL_DELAY_S:
+            self._refusals.spend(1, time.monotonic())
+        await asyncio.sleep(delay_s)
         await self._refuse(websocket, refusal, event or {})
         await close(websocket, _CLOSE_CODES.get(refusal.code, _POLICY_VIOLATION), refusal.code)

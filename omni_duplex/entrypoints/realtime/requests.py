@@ -36,7 +36,7 @@ async def receive_event(websocket: WebSocket) -> dict[str, Any]:
         raise Refused("invalid_event", "Events are JSON in text frames; this frame is binary.")
     text = message["text"]
     # Megabytes of tiny values would stall every session while they are parsed.
-    if len(text) > _MAX_VALUES and sum(map(text.count, ",[{")) > _MAX_VALUES:
+    if len(text) > _MAX_VALUES and _has_too_many_values(text):
         raise Refused("invalid_event", f"An event holds at most {_MAX_VALUES} JSON values.")
     try:
         event = from_json(text, allow_inf_nan=False, cache_strings="keys")
@@ -45,6 +45,16 @@ async def receive_event(websocket: WebSocket) -> dict[str, Any]:
     if not isinstance(event, dict):
         raise Refused("invalid_event", "An event is a JSON object.")
     return event
+
+
+def _has_too_many_values(text: str) -> bool:
+    """`find` leaps over base64 several times as fast as `count` reads it."""
+    count = 0
+    for mark in ",[{":
+        at = -1
+        while count <= _MAX_VALUES and (at := text.find(mark, at + 1)) >= 0:
+            count += 1
+    return count > _MAX_VALUES
 
 
 class SessionUpdate(Schema):

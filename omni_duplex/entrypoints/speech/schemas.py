@@ -13,14 +13,14 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from starlette.concurrency import run_in_threadpool
 
 from omni_duplex.audio.encoders import FileFormat
-from omni_duplex.audio.files import reference_clip_from_url
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Model, SpeechRequest
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import Granularity, has_speech
+from omni_duplex.engine.precedence import spare_work
+from omni_duplex.entrypoints.decoding import decode_reference
 from omni_duplex.entrypoints.speech.names import resolve_voice
 
 MAX_INPUT_CHARACTERS = 4096
@@ -85,7 +85,8 @@ class SpeechOptions(BaseModel):
         name = resolve_voice(model, self.voice)
         clip = None
         if self.ref_audio is not None:
-            clip = await run_in_threadpool(reference_clip_from_url, self.ref_audio, "ref_audio")
+            with spare_work():
+                clip = await decode_reference(self.ref_audio)
         return SpeechRequest(
             ReadAloud(text),
             Voice(name, clip, self.speed),

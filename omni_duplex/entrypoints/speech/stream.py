@@ -123,7 +123,6 @@ class _Stream:
                 await self._wire.refuse(refusal)
             self._heard_at_s = time.monotonic()
             self._notify()
-            await asyncio.sleep(0)  # messages that are already here would never yield
 
     async def _obey(self, message: dict[str, Any]) -> None:
         job = self._open_job()

@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from fastapi import Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse, PlainTextResponse
-from starlette.concurrency import run_in_threadpool
 
-from omni_duplex.audio.files import AudioTooLong, decode_file
+from omni_duplex.audio.files import AudioTooLong
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.core.settings import Transcription
+from omni_duplex.engine.precedence import spare_work
+from omni_duplex.entrypoints.decoding import decode_upload
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.tasks import client_left, first_of
 
@@ -47,7 +48,8 @@ class Transcriptions:
 
     async def _transcribe(self, data: bytes, options: Transcription) -> tuple[str, float] | None:
         async def within(max_s: float) -> tuple[str, float]:
-            samples = await run_in_threadpool(decode_file, data, INPUT_RATE_HZ, max_s, "file")
+            with spare_work():
+                samples = await decode_upload(data, max_s)
             text = await self._service.model.transcribe(samples, options)
             return text, len(samples) / INPUT_RATE_HZ
 

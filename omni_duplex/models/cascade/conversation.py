@@ -13,6 +13,7 @@ from omni_duplex.core.outputs import Ended, Ending, Output, Started
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
 from omni_duplex.core.settings import ReadAloud, Settings, Transcription, UserMessage
 from omni_duplex.core.turns import Opening, TurnPolicy
+from omni_duplex.engine.precedence import Precedence, spare_work
 from omni_duplex.models.cascade.chat import Chat, Piece, Question, ResponseFailed
 from omni_duplex.models.cascade.hearing import Ears, Hearing
 from omni_duplex.models.cascade.piper import PiperSpeaker
@@ -21,6 +22,7 @@ from omni_duplex.models.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
+_PREPARE_DELAY_S = 0.02  # of several updates in a row, only the last is prefilled
 _READ_CHARACTERS = 1000  # at a time, so that a long text does not hold the event loop
 
 
@@ -75,7 +77,10 @@ class CascadeConversation:
         self._settings = settings
         self._on_close = on_close
         self._outbox = Outbox()
-        self._hearing = Hearing(parts.ears, self._outbox, settings, parts.max_pending_input_s)
+        self._precedence = Precedence()
+        self._hearing = Hearing(
+            parts.ears, self._outbox, self._precedence, settings, parts.max_pending_input_s
+        )
         self._seed = _Seed(settings)
         self._responses: dict[str, asyncio.Task[None]] = {}
         self._in_band_id: str | None = None  # the latest, which may be over
@@ -171,15 +176,8 @@ class CascadeConversation:
         response_id = request.response_id
         reply = Reply(response_id, request.settings, self._parts.speaker, self._outbox)
         try:
-            if to_read:
-                ended = await reply.deliver(_pieces_of(to_read.text))
-            elif question := await self._question(request):
-                ended = await reply.deliver(self._chat.answer(question, reply.deadline_s))
-                if not request.out_of_band:
-                    self._items = (*question.items, Message(response_id, "assistant", reply.text))
-                    self._prepare()
-            else:
-                ended = Ended(response_id)
+            with self._precedence.job():
+                ended = await self._deliver(reply, request, to_read)
         except (ResponseFailed, Refused) as failure:
             ended = Ended(response_id, Ending.FAILED, str(failure))
         except Exception:
@@ -187,6 +185,19 @@ class CascadeConversation:
             ended = Ended(response_id, Ending.FAILED, "The model failed; see the server's log.")
         await self._outbox.put(ended)
         del self._responses[response_id]
+
+    async def _deliver(
+        self, reply: Reply, request: ResponseRequest, to_read: ReadAloud | None
+    ) -> Ended:
+        if to_read:
+            return await reply.deliver(_pieces_of(to_read.text))
+        if not (question := await self._question(request)):
+            return Ended(request.response_id)
+        ended = await reply.deliver(self._chat.answer(question, reply.deadline_s))
+        if not request.out_of_band:
+            self._items = (*question.items, Message(request.response_id, "assistant", reply.text))
+            self._prepare()
+        return ended
 
     async def _question(self, request: ResponseRequest) -> Question | None:
         """None when the turn to answer was only noise."""
@@ -203,6 +214,7 @@ class CascadeConversation:
 
     def _prepare(self) -> None:
         async def prepare(question: Question) -> None:
+            await asyncio.sleep(_PREPARE_DELAY_S)
             try:
                 await self._chat.prepare(question)
             except ResponseFailed:
@@ -212,7 +224,8 @@ class CascadeConversation:
 
         if self._preparing:
             self._preparing.cancel()
-        self._preparing = self._spawn(prepare(Question(self._settings, self._items)))
+        with spare_work():
+            self._preparing = self._spawn(prepare(Question(self._settings, self._items)))
 
 
 def _awaits_answer(items: list[Item]) -> bool:

@@ -12,6 +12,7 @@ from omni_duplex.core.items import MAX_ITEMS, Item, Message
 from omni_duplex.core.outputs import SpeechBegan, SpeechEnded, Transcript, TranscriptFailed
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
 from omni_duplex.core.settings import Settings, Transcription, TurnDetection
+from omni_duplex.engine.precedence import Precedence
 from omni_duplex.models.listener import FRAME_SAMPLES, Listener, VoiceDetector
 from omni_duplex.models.outbox import Outbox
 from omni_duplex.models.whisper import Transcriber
@@ -54,10 +55,18 @@ class _Draft:
 
 
 class Hearing:
-    def __init__(self, ears: Ears, outbox: Outbox, settings: Settings, max_pending_s: float):
+    def __init__(
+        self,
+        ears: Ears,
+        outbox: Outbox,
+        precedence: Precedence,
+        settings: Settings,
+        max_pending_s: float,
+    ) -> None:
         self.settings = settings
         self._ears = ears
         self._outbox = outbox
+        self._precedence = precedence
         self._max_pending_samples = int(max_pending_s * INPUT_RATE_HZ)
         self._listener = Listener(ears.detector)
         self._scanned = InputBuffer()  # follows the session's own, to draft from
@@ -183,7 +192,8 @@ class Hearing:
     async def _read(self, samples: Samples) -> str | None:
         options = self.settings.transcription or Transcription()
         try:
-            return await self._ears.transcribe(samples, options, self.settings.turn_detection)
+            with self._precedence.job():
+                return await self._ears.transcribe(samples, options, self.settings.turn_detection)
         except Exception:
             logger.exception("Speech recognition failed")
             return None

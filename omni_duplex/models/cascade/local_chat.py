@@ -19,7 +19,6 @@ from omni_duplex.models.options import ModelOptions
 DEFAULT_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CPU_SESSIONS, ACCELERATOR_SESSIONS = 4, 32  # by default; speech is made on the CPU either way
 SESSIONS_PER_SPARE_CONTEXT = 8
-PREPARE_PATIENCE_S = 10.0
 # Small models wander when hot and loop when cold.
 DEFAULT_DRAW = Draw(temperature=0.3, top_k=40, top_p=0.9, repetition_penalty=1.1)
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt"]
@@ -91,7 +90,7 @@ class LocalChat:
         step = max(self._model.engine.scheduler.platform.max_batch_tokens // 4, 1)
         for end in range(step, len(ids) + step, step):
             async with self._context_lock:
-                await self._context.prefill(ids[:end], time.monotonic() + PREPARE_PATIENCE_S)
+                await self._context.prefill(ids[:end], time.monotonic())
 
     async def answer(self, question: Question, deadline: Deadline) -> AsyncGenerator[Piece, None]:
         settings = question.settings

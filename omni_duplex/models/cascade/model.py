@@ -19,6 +19,7 @@ from omni_duplex.core.model import (
 from omni_duplex.core.outputs import Ended, Ending
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Instructions, ReadAloud, Settings, Transcription
+from omni_duplex.engine.precedence import in_spare_time, spare_work
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.cascade.chat import ChatModel
 from omni_duplex.models.cascade.child import SupervisedChild
@@ -96,10 +97,11 @@ class Cascade:
         return CascadeConversation(self._parts, chat, settings, self._release)
 
     def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-        return self._parts.speaker.speak(request)
+        return in_spare_time(self._parts.speaker.speak(request))
 
     async def transcribe(self, samples: Samples, options: Transcription) -> str:
-        return await self._parts.ears.transcribe(samples, options)
+        with spare_work():
+            return await self._parts.ears.transcribe(samples, options)
 
     def close(self) -> None:
         self._stack.close()

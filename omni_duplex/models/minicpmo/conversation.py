@@ -16,6 +16,7 @@ from omni_duplex.core.model import Heard, ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ended, Ending, Output
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import Duplex, ReadAloud, Settings, Transcription
+from omni_duplex.engine.precedence import Precedence
 from omni_duplex.models.listener import Listener, VoiceDetector
 from omni_duplex.models.minicpmo import prompt
 from omni_duplex.models.minicpmo.audio_encoder import UNIT_SAMPLES
@@ -73,6 +74,7 @@ class MiniCpmConversation:
         self._settings = settings
         self._dialogue = Dialogue(self._stages, self._seat, settings)
         self._outbox = Outbox()
+        self._precedence = Precedence()
         self._awake = asyncio.Event()
         listener = Listener(shared.detector)
         self._intake = Intake(self._stages, shared.options, listener, self._outbox, self._awake.set)
@@ -90,7 +92,8 @@ class MiniCpmConversation:
 
     async def start(self) -> None:
         """Prefill the prompt, then run until closed."""
-        await self._prepare()
+        with self._precedence.job():
+            await self._prepare()
         self._spawn(self._intake.run())
         self._spawn(self._run())
 
@@ -225,7 +228,8 @@ class MiniCpmConversation:
         while True:
             work = await self._next_work()
             try:
-                await self._do(work)
+                with self._precedence.job():
+                    await self._do(work)
             except Exception:
                 logger.exception("A step of the model failed")
                 if response := self._response:
@@ -321,7 +325,8 @@ class MiniCpmConversation:
     async def _transcribe(self, item_id: str, samples: Samples, options: Transcription) -> None:
         assert self._shared.transcriber is not None
         try:
-            text = await self._shared.transcriber.transcribe(samples, options)
+            with self._precedence.job():
+                text = await self._shared.transcriber.transcribe(samples, options)
         except Exception:
             logger.exception("Transcription failed")
             await self._outbox.put(outputs.TranscriptFailed(item_id, "Transcription failed."))

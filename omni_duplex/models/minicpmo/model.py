@@ -12,6 +12,7 @@ from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest, Usa
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Duplex, Script, Settings, Transcription, Voice
 from omni_duplex.engine.hub import fetch
+from omni_duplex.engine.precedence import spare_work
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.minicpmo import capacity, voices
@@ -84,7 +85,8 @@ class MiniCpm:
                 "unsupported_model",
                 "This server was started without --stt, so it cannot transcribe.",
             )
-        return await self._shared.transcriber.transcribe(samples, options)
+        with spare_work():
+            return await self._shared.transcriber.transcribe(samples, options)
 
     def close(self) -> None:
         self._shared.detector.close()

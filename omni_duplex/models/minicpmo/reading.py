@@ -13,7 +13,8 @@ from omni_duplex.core.settings import ReadAloud
 from omni_duplex.core.splitter import TextSplitter
 from omni_duplex.engine.draws import fresh_seed, noise_key
 from omni_duplex.engine.feeding import Embedded, Feed, Token
-from omni_duplex.models.minicpmo.prompt import reading_prompt
+from omni_duplex.engine.precedence import in_spare_time
+from omni_duplex.models.minicpmo.prompt import Prompt, reading_prompt
 from omni_duplex.models.minicpmo.speaking import Delivery, Turn
 from omni_duplex.models.minicpmo.stages import Stages
 from omni_duplex.models.minicpmo.talker import DRAWS, Cue
@@ -51,7 +52,11 @@ def cut_passages(text: str) -> list[str]:
     return [passage for passage in passages if passage]
 
 
-async def read_aloud(stages: Stages, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
+def read_aloud(stages: Stages, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
+    return in_spare_time(_read_aloud(stages, request))
+
+
+async def _read_aloud(stages: Stages, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
     if not (passages := cut_passages(request.text.text)):
         raise Refused("invalid_value", "There is nothing to speak in the text.", "input")
     voice = await stages.voices.get(request.voice.reference)
@@ -78,10 +83,11 @@ class _Reader:
         budget = min(int(budget_s(text.text) * CODES_PER_S), MAX_PASSAGE_CODES)
         if self._codes_left is not None:
             budget = min(budget, self._codes_left)
-        words = await self._think(text, reference)
-        turn = Turn(self._stages.speech, delivery, len(words) + 2 + budget + 2 * DRAWS)
+        prompt = reading_prompt(self._stages.tokens, reference, text)
+        turn = Turn(self._stages.speech, delivery, len(prompt.suffix) + 2 + budget + 2 * DRAWS)
         try:
-            await turn.begin(self._deadline_s)
+            await turn.begin(self._deadline_s)  # first: those without memory take no time either
+            words = await self._think(prompt)
             ends = is_cut_short = False
             while not ends:
                 drawn = await turn.read_on(words, self._deadline_s)
@@ -102,9 +108,8 @@ class _Reader:
         self._deadline_s = max(self._deadline_s, time.monotonic()) + len(samples) / OUTPUT_RATE_HZ
         return samples
 
-    async def _think(self, text: ReadAloud, reference: Sequence[Token]) -> list[Cue]:
+    async def _think(self, prompt: Prompt) -> list[Cue]:
         stages = self._stages
-        prompt = reading_prompt(stages.tokens, reference, text)
         feed = Feed(stages.reading_pages, 0, [*prompt.prefix, *prompt.suffix])
         async with stages.reading_lock:
             chunks = await stages.thinker.feed(stages.scheduler, feed, self._deadline_s)

@@ -34,6 +34,7 @@ class ResidentVoice:
     cache: FlowCache
     carried: Carried | None = None  # None until the first of those turns has filled the caches
     users: int = 0
+    has_served_a_session: bool = False
 
 
 @dataclass
@@ -115,7 +116,8 @@ class SpeechMemory:
         tokens_wanted = claim.talker_tokens + spared * TALKER_TOKENS_PER_TURN
         if not (self._slots.has_room(slots_wanted) and self._talker.has_room(tokens_wanted)):
             return None
-        for other, voice in list(self._voices.items()):
+        by_need = sorted(self._voices.items(), key=lambda each: each[1].has_served_a_session)
+        for other, voice in by_need:
             if not self._slots.has_room(needed) and not voice.users and other != digest:
                 self._slots.give_back(self._voices.pop(other).cache.mel)
         if digest not in self._voices:
@@ -124,6 +126,7 @@ class SpeechMemory:
             self._voices[digest] = ResidentVoice(cache)
         self._voices.move_to_end(digest)
         self._voices[digest].users += 1
+        self._voices[digest].has_served_a_session |= not claim.is_reading
         self._leases[claim.is_reading] += 1
         own, pages = self._slots.take(turn_slots(frames)), self._talker.take(claim.talker_tokens)
         return Lease(self._voices[digest], own, pages, claim.is_reading)

@@ -128,6 +128,7 @@ class Stages:
     def close(self) -> None:
         if self._parking:
             self._parking.close()
+        self.voices.close()
         self.scheduler.close()
 
     def used_ratios(self) -> dict[str, float]:

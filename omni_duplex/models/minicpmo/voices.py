@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnxruntime
@@ -20,7 +21,9 @@ from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
 from omni_duplex.core.settings import ReferenceClip
 from omni_duplex.engine.feeding import Token, embedded
 from omni_duplex.engine.hub import require
+from omni_duplex.engine.precedence import is_spare, usable_cores
 from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.engine.workers import Workers
 from omni_duplex.models.minicpmo import spectra
 from omni_duplex.models.minicpmo.audio_encoder import AudioStage
 from omni_duplex.models.minicpmo.config import CODE2WAV_FOLDER, FlowConfig
@@ -32,6 +35,7 @@ MAX_REFERENCE_TOKENS = int(MAX_REFERENCE_S * 10)
 TYPICAL_VOICE_S = 6
 SPEAKER_FILE = f"{CODE2WAV_FOLDER}/campplus.onnx"
 _TOKENIZER_FILE = f"{CODE2WAV_FOLDER}/speech_tokenizer_v2_25hz.onnx"
+_NETWORK_THREADS = 4
 _REMEMBERED_VOICES = 256  # each at most 1.3 MB on the device
 
 
@@ -64,7 +68,7 @@ class VoiceNetworks:
 
 def _open_network(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 4
+    options.intra_op_num_threads = _NETWORK_THREADS
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     file = str(require(path))
     try:
@@ -112,21 +116,26 @@ class Voices:
         self._scheduler = scheduler
         self._audio = audio
         self._identify = identify
-        self._known: OrderedDict[str, asyncio.Task[VoicePrompt]] = OrderedDict()
+        self._workers = Workers(max(usable_cores() // _NETWORK_THREADS, 2), "voices")
+        self._known: OrderedDict[str, VoicePrompt] = OrderedDict()  # least recently used first
+        # By digest and `is_spare`: a session must not wait for work that is at the back of a queue.
+        self._preparing: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
 
     async def get(self, clip: ReferenceClip | None) -> VoicePrompt:
-        """Sessions that ask for a clip at the same time share the work."""
+        """Those who ask for a clip at the same time share the work."""
         clip = clip or self.default
-        task = self._known.pop(clip.digest, None)
-        if task is None or (task.done() and (task.cancelled() or task.exception())):
-            task = asyncio.create_task(self._prepare(clip))
-        self._known[clip.digest] = task
+        async with self._preparing.setdefault((clip.digest, is_spare()), asyncio.Lock()):
+            voice = self._known.pop(clip.digest, None) or await self._prepare(clip)
+            self._known[clip.digest] = voice
         if len(self._known) > _REMEMBERED_VOICES:
             self._known.popitem(last=False)
-        return task.result() if task.done() else await asyncio.shield(task)
+        return voice
+
+    def close(self) -> None:
+        self._workers.close()
 
     async def _prepare(self, clip: ReferenceClip) -> VoicePrompt:
-        identity, mel, thinker_mel = await asyncio.to_thread(self._analyse, clip)
+        identity, mel, thinker_mel = await self._workers.run(partial(self._analyse, clip))
         encode = partial(self._audio.encode_reference, thinker_mel)
         reference = await self._scheduler.call(encode, time.monotonic() + 1)
         return VoicePrompt(clip.digest, identity, mel, embedded(reference))

@@ -11,7 +11,7 @@ from omni_duplex.audio.resample import resample
 from omni_duplex.core import events
 from omni_duplex.core.errors import Exhausted, Refused, SetupError
 from omni_duplex.core.items import Message, new_id
-from omni_duplex.core.model import Heard
+from omni_duplex.core.model import Heard, SpeechRequest
 from omni_duplex.core.outputs import Ending
 from omni_duplex.core.pcm import INPUT_RATE_HZ as RATE
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
@@ -31,6 +31,7 @@ from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.whisper import Transcriber
 from tests.support.cascade import shared_cascade, speech
+from tests.support.precedence import record_spareness
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -345,3 +346,22 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(cascade.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r"pip install 'omni-duplex\[cascade\]'"):
         cascade.load_cascade(ModelOptions())
+
+
+async def test_a_spoken_turn_goes_before_requests_for_speech_and_transcripts(monkeypatch):
+    model, question = shared_cascade(), speech(QUESTION)
+    async with talking(speaks=True, turn_detection=None) as talk:
+        await talk.conversation._preparing
+        spareness = record_spareness(monkeypatch)
+        talk.hear(question)
+        talk.session.commit_audio()
+        talk.session.create_response()
+        await talk.next(events.ResponseDone)
+        assert spareness == {False}
+    for request in (
+        model.transcribe(question, Transcription()),
+        anext(model.speak(SpeechRequest(ReadAloud("Hi.")))),
+    ):
+        spareness.clear()
+        await request
+        assert spareness == {True}

@@ -3,7 +3,6 @@
 import asyncio
 import subprocess
 import sys
-import threading
 from contextlib import aclosing
 from itertools import pairwise
 
@@ -19,7 +18,6 @@ from omni_duplex.models.cascade.piper import load_piper, speakable
 from omni_duplex.models.cascade.piper.speaker import DEFAULT_VOICE, find_voice
 from omni_duplex.models.cascade.piper.text import check_script
 from omni_duplex.models.cascade.piper.words import word_spans
-from omni_duplex.models.cascade.piper.workers import Workers
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -179,20 +177,6 @@ async def test_a_dead_phonemizer_is_replaced(speaker):
     before, _ = await heard(speaker, "Still here.")
     speaker._phonemizer._child.kill()
     np.testing.assert_array_equal((await heard(speaker, "Still here."))[0], before)
-
-
-async def test_newcomers_go_first_and_cancelled_steps_never_run():
-    workers, gate, order = Workers(1), threading.Event(), []
-    steps = [asyncio.create_task(workers.run(gate.wait, rank=-1))]
-    for name, rank in [("long", 10), ("longer", 10), ("left", 0), ("new", 0)]:
-        steps.append(asyncio.create_task(workers.run(lambda n=name: order.append(n), rank)))
-    await asyncio.sleep(0)
-    steps[3].cancel()
-    await asyncio.wait([steps[3]])
-    gate.set()
-    await asyncio.wait(steps)
-    workers.close()
-    assert order == ["new", "long", "longer"]
 
 
 def test_the_gpl_phonemizer_never_enters_the_servers_process():

@@ -13,6 +13,7 @@ from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.audio.resample import resample
 from tests.support import minicpmo as traces
+from tests.support.precedence import record_spareness, stop_the_clock
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
 from tests.support.server import serve, wait_until
 
@@ -213,3 +214,19 @@ async def test_input_transcripts_come_from_stt():
             await client.send("input_audio_buffer.commit")
             heard = await client.next("conversation.item.input_audio_transcription.completed")
     assert "capital of france" in heard["transcript"].lower()
+
+
+async def test_a_session_goes_before_requests_until_it_runs_far_ahead(served, monkeypatch):
+    stop_the_clock(monkeypatch)
+    spareness = record_spareness(monkeypatch)
+    request = {"input": "Hi.", "max_new_tokens": 5, "ref_audio": VOICE_URL}
+    assert served.http.post("/v1/audio/speech", json=request).is_success
+    assert spareness == {True}
+    spareness.clear()
+    async with duplex_client(served, extra_body={"auto_response": False}) as client:
+        for seconds, expected in (20, {False}), (20, {False, True}), (2, {True}):
+            await client.append(bytes(seconds * 32_000))
+            for _ in range(seconds):
+                await client.next("duplex.unit")
+            assert spareness == expected
+            spareness.clear()

@@ -1,6 +1,5 @@
 """Loads a Piper voice, and shares it fairly between requests."""
 
-import os
 import re
 from collections.abc import AsyncGenerator, Sequence
 from importlib.util import find_spec
@@ -13,10 +12,11 @@ from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.settings import ReadAloud, Sampling
 from omni_duplex.engine.hub import fetch
+from omni_duplex.engine.precedence import usable_cores
+from omni_duplex.engine.workers import Workers
 from omni_duplex.models.cascade.piper.phonemizer import Phonemizer
 from omni_duplex.models.cascade.piper.reading import Reading
 from omni_duplex.models.cascade.piper.voice import PiperVoice
-from omni_duplex.models.cascade.piper.workers import Workers
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 _VOICES_REPOSITORY = "rhasspy/piper-voices"
@@ -35,7 +35,7 @@ class PiperSpeaker:
     capabilities = Capabilities(times_words=True)
 
     def __init__(self, model: Path, config: Path) -> None:
-        cores = _usable_cores()
+        cores = usable_cores()
         threads = min(max(cores // 2, 1), 4)
         self._phonemizer = Phonemizer(config)  # it starts up while the voice loads
         try:
@@ -46,7 +46,7 @@ class PiperSpeaker:
             self._phonemizer.close()
             raise
         self._gain = min(_WARM_UP_PEAK / float(peak), _MAX_GAIN)
-        self._workers = Workers(max(cores // threads, 2))
+        self._workers = Workers(max(cores // threads, 2), "piper")
 
     @property
     def voices(self) -> Sequence[str]:
@@ -96,9 +96,3 @@ def find_voice(tts: str) -> Path:
     if not path.is_file():
         raise SetupError(f"{_VOICES_REPOSITORY} has no voice named {tts}.")
     return path
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -1,0 +1,120 @@
+import asyncio
+import threading
+
+import pytest
+
+from omni_duplex.engine.precedence import (
+    Precedence,
+    Ration,
+    in_spare_time,
+    is_spare,
+    sessions_are_busy,
+    spare_work,
+)
+from omni_duplex.engine.workers import Workers
+from tests.support.precedence import stop_the_clock
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
+
+
+@pytest.fixture
+def workers():
+    workers = Workers(1, "test")
+    yield workers
+    workers.close()
+
+
+def kinds_of_jobs(session, count):
+    kinds = []
+    for _ in range(count):
+        with session.job():
+            assert sessions_are_busy() is not is_spare()
+            kinds.append("spare" if is_spare() else "first")
+    return kinds
+
+
+def test_a_session_goes_first_in_real_time_but_not_far_ahead_of_it(monkeypatch):
+    clock, session = stop_the_clock(monkeypatch), Precedence()
+    assert kinds_of_jobs(session, 600) == ["first"] * 31 + ["spare"] * 569
+    assert kinds_of_jobs(Precedence(), 1) == ["first"]
+    for _ in range(100):
+        clock.now_s += 1
+        assert kinds_of_jobs(session, 2) == ["first"] * 2
+
+
+def test_a_job_that_fails_leaves_no_session_busy():
+    with pytest.raises(ZeroDivisionError), Precedence().job():
+        _ = 1 / 0
+    assert not sessions_are_busy()
+
+
+async def test_a_spare_generator_does_not_make_its_reader_spare():
+    closed = []
+
+    async def kinds():
+        try:
+            while True:
+                yield [is_spare()]
+        finally:
+            closed.append(True)
+
+    items = in_spare_time(kinds())
+    assert (await anext(items), is_spare()) == ([True], False)
+    await items.aclose()
+    assert closed
+
+
+@pytest.mark.parametrize(
+    ("cores", "session_waited_s", "period_s"), [(8, 0.01, 5), (8, 0.2, 25), (2, None, 25)]
+)
+def test_spare_work_rests_in_proportion_but_only_while_sessions_are_busy(
+    monkeypatch, cores, session_waited_s, period_s
+):
+    clock, ration = stop_the_clock(monkeypatch, cores), Ration()
+    began_s = ration.begin()
+    with Precedence().job():
+        assert not ration.allows(session_waited_s)  # one step at a time
+        clock.now_s += 1
+        ration.end(began_s)
+        clock.now_s = began_s + period_s - 0.01
+        assert not ration.allows(session_waited_s)
+    assert ration.allows()
+    with Precedence().job():
+        clock.now_s += 0.02
+        assert ration.allows(session_waited_s)
+
+
+async def test_workers_take_sessions_then_low_ranks_and_never_a_cancelled_step(workers):
+    gate, order = threading.Event(), []
+
+    def start(name, rank):
+        return asyncio.create_task(workers.run(lambda: order.append(name), rank))
+
+    steps = [asyncio.create_task(workers.run(gate.wait, rank=-2))]
+    with spare_work():
+        steps.append(start("spare", -1))
+    steps += [start(*each) for each in [("long", 10), ("longer", 10), ("left", 0), ("new", 0)]]
+    await asyncio.sleep(0)
+    steps[4].cancel()
+    await asyncio.wait([steps[4]])
+    gate.set()
+    await asyncio.wait(steps)
+    assert order == ["new", "long", "longer", "spare"]
+
+
+async def test_workers_hold_spare_steps_back_until_the_session_is_done(workers, monkeypatch):
+    clock, order = stop_the_clock(monkeypatch), []
+
+    def step(name):
+        clock.now_s += 1
+        order.append(name)
+
+    with Precedence().job():
+        with spare_work():
+            await workers.run(lambda: step("rationed"))
+            held = asyncio.create_task(workers.run(lambda: step("held")))
+        for _ in range(3):
+            await asyncio.sleep(0.02)
+            await workers.run(lambda: step("session"))
+    await held
+    assert order == ["rationed", "session", "session", "session", "held"]
