@@ -18,7 +18,7 @@ from omni_duplex.core.allowance import Allowance
 # Of the time, while sessions are busy. The lesser one only sees that nothing waits for ever.
 SPARE_SHARE, STRAINED_SPARE_SHARE = 0.2, 0.04
 _STRAINED_WAIT_S = 0.06  # sessions that wait this long for the device have little time to give
-_FEW_CORES = 2  # and so have those that share this few cores
+FEW_CORES = 2  # and so have those that share this few cores
 POLL_S = 0.005  # how often spare work that is held back asks again
 _RECENTLY_S = 2.0
 # Several times what a conversation in real time needs. A session's jobs beyond this are spare.
@@ -110,7 +110,7 @@ class Ration:
         """`session_waited_s` is the longest wait of a session's step for these threads, if any."""
         if session_waited_s is None and not sessions_are_busy():
             return True
-        is_strained = (session_waited_s or 0) > _STRAINED_WAIT_S or usable_cores() <= _FEW_CORES
+        is_strained = (session_waited_s or 0) > _STRAINED_WAIT_S or usable_cores() <= FEW_CORES
         threads = self._threads * (STRAINED_SPARE_SHARE if is_strained else SPARE_SHARE)
         has_rested = time.monotonic() >= self._last_began_s + self._last_took_s / threads
         return has_rested and self._running < threads

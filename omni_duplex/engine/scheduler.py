@@ -110,7 +110,8 @@ class Scheduler:
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         # Each tensor call gives up the GIL, and would wait 5 ms for it behind a busy event loop.
-        sys.setswitchinterval(20e-6)
+        # Asking for it more often takes a core of its own.
+        sys.setswitchinterval(20e-6 if precedence.usable_cores() > precedence.FEW_CORES else 200e-6)
         self.healthy = True
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
         self._sessions, self._spare = _Queue(), _Queue()

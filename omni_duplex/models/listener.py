@@ -4,6 +4,7 @@ import asyncio
 import importlib.metadata
 import queue
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -13,9 +14,11 @@ import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from omni_duplex.core.allowance import Allowance
 from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import TurnDetection
+from omni_duplex.engine.precedence import sessions_are_busy
 
 FRAME_SAMPLES = 512  # 32 ms
 CONTEXT_SAMPLES = 64  # the network sees the end of the frame before, too
@@ -24,6 +27,8 @@ MIN_SPEECH_FRAMES = 4  # anything shorter is a click or a knock
 HYSTERESIS = 0.15  # once begun, speech goes on at this much below the threshold
 # A television never pauses. Its turn has to end before the session's input buffer is full.
 MAX_UTTERANCE_SAMPLES = 120 * INPUT_RATE_HZ
+# Audio this far ahead of the clock is read at this many times its speed while sessions are busy.
+_BACKLOG_S, _BACKLOG_SPEED = 30, 8
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Rated: TypeAlias = tuple[_Floats, _Floats]  # speech probabilities [frames], state after them
@@ -125,6 +130,7 @@ class Listener:
 
     def __init__(self, detector: VoiceDetector) -> None:
         self._detector = detector
+        self._allowance = Allowance(_BACKLOG_SPEED, _BACKLOG_S)
         self._state: _Floats = np.zeros(_STATE_SHAPE, np.float32)
         self._unread = silence(CONTEXT_SAMPLES)  # the context, then less than a frame
         self._read_samples = 0
@@ -152,6 +158,7 @@ class Listener:
         threshold = (detection or TurnDetection()).threshold
         for offset in range(0, len(samples), MAX_JOB_FRAMES * FRAME_SAMPLES):
             block = samples[offset : offset + MAX_JOB_FRAMES * FRAME_SAMPLES]
+            await self._keep_pace(len(block) / INPUT_RATE_HZ)
             for probability in await self._rate(block):
                 self._count(probability, threshold)
                 has_speech |= self._speech_frames >= MIN_SPEECH_FRAMES
@@ -161,6 +168,12 @@ class Listener:
                 self._reported_samples = self._read_samples
                 outputs.append(Scanned(self._read_samples))
         return Scan(outputs, has_speech)
+
+    async def _keep_pace(self, audio_s: float) -> None:
+        if not self._allowance.wait_s(time.monotonic()):
+            self._allowance.spend(audio_s, time.monotonic())
+        elif sessions_are_busy():
+            await asyncio.sleep(audio_s / _BACKLOG_SPEED)
 
     async def _rate(self, samples: Samples) -> list[float]:
         unread = np.concatenate([self._unread, samples])

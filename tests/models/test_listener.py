@@ -1,6 +1,7 @@
 import asyncio
 import wave
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import INPUT_RATE_HZ as RATE
 from omni_duplex.core.pcm import silence
 from omni_duplex.core.settings import TurnDetection
+from omni_duplex.engine.precedence import Precedence
 from omni_duplex.models import listener as listening
 from omni_duplex.models.listener import Listener, VoiceDetector
 
@@ -121,3 +123,22 @@ async def test_a_huge_append_does_not_hold_up_another_session(detector, speech):
     assert (await Listener(detector).scan(speech, DETECTION)).has_speech
     assert not huge.done()
     huge.cancel()
+
+
+async def test_only_a_backlog_is_read_slowly_and_only_while_sessions_are_busy(
+    detector, monkeypatch
+):
+    pauses_s, block = [], silence(listening.MAX_JOB_FRAMES * listening.FRAME_SAMPLES)
+
+    async def sleep(seconds):
+        pauses_s.append(seconds)
+
+    monkeypatch.setattr(listening, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    listener = Listener(detector)
+    with Precedence().job():
+        await listener.scan(np.tile(block, 30), DETECTION)
+        assert not pauses_s
+        await listener.scan(np.tile(block, 10), DETECTION)
+    await listener.scan(np.tile(block, 10), DETECTION)
+    assert pauses_s == [len(block) / RATE / 8] * 10

@@ -22,7 +22,7 @@ from omni_duplex.models.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
-_PREPARE_DELAY_S = 0.02  # of several updates in a row, only the last is prefilled
+_PREPARE_DELAY_S = 0.1  # of several updates in a row, only the last is prefilled
 _READ_CHARACTERS = 1000  # at a time, so that a long text does not hold the event loop
 
 
