@@ -8,13 +8,15 @@ A second session stays open throughout, and a typed turn of its own is answered 
 
 Each half is cut into equal stretches of the same work. The first warms up; the second is compared
 with the last. Memory and time are the server's resident size and CPU time from /metrics, which
-other jobs disturb less than the clock. Exits 1 if one grows or the timestamps drift. Both do grow
-until the language model's context is full: at its default size, that is within the first stretch.
+other jobs disturb less than the clock. Exits 1 if the timestamps drift, if memory grows, or if time
+grows by more than a fixed job's, timed here meanwhile: a shared machine's speed wanders. Memory and
+time do grow until the language model's context is full, so its longest lengths are printed too.
 """
 
 import argparse
 import asyncio
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -61,7 +63,8 @@ class Caller:
     """Sends the same cycle of audio again and again, and notes where the server places it."""
 
     def __init__(self, session: Realtime) -> None:
-        self.sent_s = self.units = self.answers = 0
+        self.sent_s = self.units = 0
+        self.context_tokens: list[int] = []  # at each answer
         self._session = session
         self._has_units = session.session["turn_detection"] is None
         self._onsets_ms: list[int] = []  # of each turn, from the start of its cycle
@@ -101,33 +104,52 @@ class Caller:
                 self._onsets_ms.append(event.data["audio_start_ms"] - 1000 * (end_s - CYCLE_S))
                 is_last_turn = True
             elif event.type == "response.done" and event.data["response"]["status"] != "cancelled":
-                self.answers += 1
+                self.context_tokens.append(event.data["response"]["usage"]["input_tokens"])
                 if not self._has_units:
                     return
 
 
 async def take_turn(healthy: Realtime) -> None:
-    await healthy.ask("Hello!")
+    """With input of its own, or this session's growing context would count as a leak."""
+    question = {"role": "user", "content": [{"type": "input_text", "text": "Hello!"}]}
+    await healthy.send("response.create", response={"input": [question]})
     async with asyncio.timeout(TIMEOUT_S):
         if not any([event.audio async for event in healthy.until("response.done")]):
             sys.exit("The healthy session's answer had no audio.")
+
+
+async def time_yardstick(times_ms: list[float]) -> None:
+    """The same small job over and over, which shows how the machine's own speed changes."""
+    values = np.ones(1 << 22, np.float32)
+    while True:
+        began_s = time.thread_time()
+        values.sum()
+        sum(range(100_000))
+        times_ms.append(1000 * (time.thread_time() - began_s))
+        await asyncio.sleep(0.5)
 
 
 async def stays_flat(
     http: httpx.AsyncClient, stretch: Callable[[], Awaitable[None]], count: int, unit: str
 ) -> bool:
     """Run the stretches, each of which does `count` of `unit`, and print what they cost."""
-    print(f"{'so far':>8} {'CPU ms per ' + unit:>28} {'resident MB':>12} {'device peak MB':>15}")
+    line = "{:>8} {:>26} {:>12} {:>12} {:>15}".format
+    print(line("so far", f"CPU ms per {unit}", "yardstick ms", "resident MB", "device peak MB"))
     before, rows = await read_metrics(http), []
     for index in range(STRETCHES):
+        yardstick_ms: list[float] = []
+        timing = asyncio.create_task(time_yardstick(yardstick_ms))
         await stretch()
+        timing.cancel()
         after = await read_metrics(http)
-        rows.append((1000 * (after.cpu_s - before.cpu_s) / count, *after[1:]))
-        print("{:8} {:28.2f} {:12.0f} {:15.0f}".format((index + 1) * count, *rows[-1]), flush=True)
+        cpu_ms = 1000 * (after.cpu_s - before.cpu_s) / count
+        rows.append((cpu_ms, np.mean(yardstick_ms), *after[1:]))
+        print(line((index + 1) * count, *(f"{each:.2f}" for each in rows[-1])), flush=True)
         before = after
-    time_ratio, *memory_ratios = np.divide(rows[-1], rows[1])
-    print("{:>8} {:28.3f} {:12.3f} {:15.3f}".format("last/2nd", time_ratio, *memory_ratios))
-    return bool(time_ratio <= MAX_TIME_RATIO and max(memory_ratios) <= MAX_MEMORY_RATIO)
+    time_ratio, machine_ratio, *memory_ratios = ratios = np.divide(rows[-1], rows[1])
+    print(line("last/2nd", *(f"{each:.3f}" for each in ratios)))
+    time_is_flat = time_ratio / max(machine_ratio, 1) <= MAX_TIME_RATIO
+    return bool(time_is_flat and max(memory_ratios) <= MAX_MEMORY_RATIO)
 
 
 async def soak_audio(target: Target, healthy: Realtime, hours: float) -> bool:
@@ -144,7 +166,10 @@ async def soak_audio(target: Target, healthy: Realtime, hours: float) -> bool:
 
         is_flat = await stays_flat(http, stretch, cycles * CYCLE_S, "second of audio")
         drift_ms = await caller.drift_ms()
-    print(f"{caller.answers} answers, {caller.units} units; timestamps drifted by {drift_ms} ms\n")
+    longest = [max(part, default=0) for part in np.array_split(caller.context_tokens, STRETCHES)]
+    print("Longest context in each sixth of the answers:", *longest)
+    answers = len(caller.context_tokens)
+    print(f"{answers} answers, {caller.units} units; timestamps drifted by {drift_ms} ms\n")
     return is_flat and drift_ms <= MAX_DRIFT_MS
 
 
