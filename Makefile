@@ -28,7 +28,10 @@ endef
 serve: $(VENV)/.serve
 	$(BIN)/omni-duplex serve $(ARGS)
 
-test: lint test-cpu test-ascend
+# The first two keep only one core busy each.
+test:
+	$(MAKE) --jobs=2 --output-sync=target lint test-ascend
+	$(MAKE) test-cpu
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
