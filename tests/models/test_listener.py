@@ -134,7 +134,8 @@ async def test_only_a_backlog_is_read_slowly_and_only_while_sessions_are_busy(
         pauses_s.append(seconds)
 
     monkeypatch.setattr(listening, "time", SimpleNamespace(monotonic=lambda: 0))
-    monkeypatch.setattr(asyncio, "sleep", sleep)
+    # For this module alone: other tests' servers sleep on their own threads.
+    monkeypatch.setattr(listening, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     listener = Listener(detector)
     with Precedence().job():
         await listener.scan(np.tile(block, 30), DETECTION)
