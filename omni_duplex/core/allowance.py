@@ -13,6 +13,12 @@ class Allowance:
         """Even if that leaves a debt."""
         self._full_at_s = max(self._full_at_s, now_s) + amount / self._rate_per_s
 
+    def take(self, amount: float, now_s: float, max_wait_s: float = 0) -> bool:
+        """Spend, unless there is already more debt than `max_wait_s` pays."""
+        if is_allowed := self.wait_s(now_s) <= max_wait_s:
+            self.spend(amount, now_s)
+        return is_allowed
+
     def wait_s(self, now_s: float) -> float:
         """Until the debt is paid; 0 if there is none."""
         return max(self._full_at_s - self._burst_s - now_s, 0)

@@ -7,15 +7,17 @@ beside the batches, in the order asked for; so no page is written before it has 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from omni_duplex.engine.pages import Ints, PagePool
+from omni_duplex.engine.precedence import is_spare
 from omni_duplex.engine.scheduler import Scheduler
 
 _BLOCK_BYTES = 1 << 30  # torch rounds each pinned allocation up to a power of two
+_SPARE_VISITORS = 2  # they are rationed, so they stay long
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Parking:
         self._pool = pool
         self._copier = ThreadPoolExecutor(1, "parking", initializer=platform.bind_thread)
         self._has_room = asyncio.Condition()
+        self._spare_visits = asyncio.Semaphore(_SPARE_VISITORS)
         self._returns: set[asyncio.Task[None]] = set()
         self._free: list[Sequence[Tensor]] = []
         page, page_count = pool.whole_pages[0], pool.pages_for(tokens)
@@ -48,6 +51,15 @@ class Parking:
     @asynccontextmanager
     async def visit(self, parked: Parked, cached: int, added: int) -> AsyncIterator[Ints]:
         """Pages that hold the `cached` tokens. The caller's step adds more, and waits for it."""
+        turn = self._spare_visits if is_spare() else nullcontext()
+        async with turn, self._visit(parked, cached, added) as pages:
+            yield pages
+
+    def close(self) -> None:
+        self._copier.shutdown(cancel_futures=True)
+
+    @asynccontextmanager
+    async def _visit(self, parked: Parked, cached: int, added: int) -> AsyncIterator[Ints]:
         pool = self._pool
         async with self._has_room:
             await self._has_room.wait_for(lambda: pool.has_room(cached + added))
@@ -67,9 +79,6 @@ class Parking:
         saved = parked.pages[changed], on_device[changed]
         parked.saving = self._copier.submit(self._platform.copy_aside, *saved, wait=False)
         await self._return(pages)
-
-    def close(self) -> None:
-        self._copier.shutdown(cancel_futures=True)
 
     def _load(self, parked: Parked, targets: Sequence[Tensor]) -> None:
         if parked.saving:

@@ -7,11 +7,12 @@ session is busy is one fact for the process, since all its threads share the sam
 import math
 import os
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from omni_duplex.core.allowance import Allowance
 
@@ -21,6 +22,8 @@ _STRAINED_WAIT_S = 0.06  # sessions that wait this long for the device have litt
 FEW_CORES = 2  # and so have those that share this few cores
 POLL_S = 0.005  # how often spare work that is held back asks again
 _RECENTLY_S = 2.0
+_JITTER_S = 0.1  # how long after its time a unit is still expected
+_REMEMBERED_STEPS = 16  # of spare work: enough to hold one of each kind
 # Several times what a conversation in real time needs. A session's jobs beyond this are spare.
 _JOBS_PER_S, _JOBS_AT_ONCE = 2, 30
 
@@ -29,8 +32,9 @@ _Item = TypeVar("_Item")
 
 
 class _Sessions:
-    busy = 0
+    busy: ClassVar[set["Precedence"]] = set()
     last_busy_s = -math.inf
+    due_s: tuple[float, ...] = ()  # replaced whole, since worker threads read it
 
 
 @cache
@@ -45,11 +49,18 @@ def is_spare() -> bool:
 
 
 def sessions_are_busy() -> bool:
-    return _Sessions.busy > 0
+    return bool(_Sessions.busy)
 
 
 def sessions_were_recently_busy() -> bool:
     return sessions_are_busy() or time.monotonic() - _Sessions.last_busy_s < _RECENTLY_S
+
+
+def expect_session(due_s: float) -> None:
+    """A session's next unit is due then, so a long spare step should not begin just before."""
+    if not is_spare():
+        since_s = time.monotonic() - _JITTER_S
+        _Sessions.due_s = (*(each for each in _Sessions.due_s if each > since_s), due_s)
 
 
 @contextmanager
@@ -80,22 +91,42 @@ class Precedence:
     """One session's claim to go first. It does not stretch to input sent ahead of the clock."""
 
     def __init__(self) -> None:
-        self._jobs = Allowance(_JOBS_PER_S, _JOBS_AT_ONCE)
+        self._allowance = Allowance(_JOBS_PER_S, _JOBS_AT_ONCE)
+        self._first_jobs = self._waits = 0
 
     @contextmanager
     def job(self) -> Iterator[None]:
         """Around a unit, a response, or anything else that the session's user is waiting for."""
-        is_first = not self._jobs.wait_s(time.monotonic())
-        if is_first:
-            self._jobs.spend(1, time.monotonic())
-            _Sessions.busy += 1
+        is_first = self._allowance.take(1, time.monotonic())
+        self._count(first_jobs=is_first)
         try:
             with _marked(spare=not is_first):
                 yield
         finally:
-            if is_first:
-                _Sessions.busy -= 1
-                _Sessions.last_busy_s = time.monotonic()
+            self._count(first_jobs=-is_first)
+
+    @contextmanager
+    def waiting_for_client(self) -> Iterator[None]:
+        """A session whose output is not being read keeps no time from spare work."""
+        self._count(waits=1)
+        try:
+            yield
+        finally:
+            self._count(waits=-1)
+
+    def _count(self, first_jobs: int = 0, waits: int = 0) -> None:
+        self._first_jobs += first_jobs
+        self._waits += waits
+        if self._first_jobs and not self._waits:
+            _Sessions.busy.add(self)
+        elif self in _Sessions.busy:
+            _Sessions.busy.remove(self)
+            _Sessions.last_busy_s = time.monotonic()
+
+
+class _Step(NamedTuple):
+    began_s: float
+    took_s: float
 
 
 class Ration:
@@ -104,15 +135,16 @@ class Ration:
     def __init__(self, threads: float = 1) -> None:
         self._threads = threads
         self._running = 0
-        self._last_began_s = self._last_took_s = 0.0
+        self._steps: deque[_Step] = deque(maxlen=_REMEMBERED_STEPS)
 
     def allows(self, session_waited_s: float | None = None) -> bool:
         """`session_waited_s` is the longest wait of a session's step for these threads, if any."""
-        if session_waited_s is None and not sessions_are_busy():
+        now_s = time.monotonic()
+        if session_waited_s is None and not (sessions_are_busy() or self._would_delay_one(now_s)):
             return True
         is_strained = (session_waited_s or 0) > _STRAINED_WAIT_S or usable_cores() <= FEW_CORES
         threads = self._threads * (STRAINED_SPARE_SHARE if is_strained else SPARE_SHARE)
-        has_rested = time.monotonic() >= self._last_began_s + self._last_took_s / threads
+        has_rested = all(now_s >= step.began_s + step.took_s / threads for step in self._steps)
         return has_rested and self._running < threads
 
     def begin(self) -> float:
@@ -121,4 +153,9 @@ class Ration:
 
     def end(self, began_s: float) -> None:
         self._running -= 1
-        self._last_began_s, self._last_took_s = began_s, time.monotonic() - began_s
+        self._steps.append(_Step(began_s, time.monotonic() - began_s))
+
+    def _would_delay_one(self, now_s: float) -> bool:
+        """Whether a step like the longest recent one would keep an expected unit waiting long."""
+        reach_s = max((step.took_s for step in self._steps), default=0) - _STRAINED_WAIT_S
+        return reach_s > 0 and any(-_JITTER_S < due - now_s < reach_s for due in _Sessions.due_s)

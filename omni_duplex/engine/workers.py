@@ -1,8 +1,7 @@
 """Threads for a model's work on the host, which take the most urgent step first."""
 
 import asyncio
-import heapq
-import itertools
+import bisect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,7 +15,6 @@ _Result = TypeVar("_Result")
 class _Step(NamedTuple):
     is_spare: bool
     rank: float
-    arrival: int
     call: Callable[[], Any]
     outcome: Future[Any]
 
@@ -25,8 +23,7 @@ class Workers:
     """Each caller awaits one step at a time, so admission bounds the queue."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._steps: list[_Step] = []  # a heap
-        self._arrivals = itertools.count()
+        self._steps: list[_Step] = []  # most urgent first
         self._ration = precedence.Ration(count / 2)  # the device's thread needs cores too
         self._changed = threading.Condition()
         self._is_closed = False
@@ -42,12 +39,10 @@ class Workers:
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("The workers are closed.")
-            # Behind a steady flow of lower ranks, a cancelled step would never leave the heap.
+            # Behind a steady flow of lower ranks, a cancelled step would never leave the list.
             self._steps = [step for step in self._steps if not step.outcome.cancelled()]
-            self._steps.append(
-                _Step(precedence.is_spare(), rank, next(self._arrivals), call, outcome)
-            )
-            heapq.heapify(self._steps)
+            new = _Step(precedence.is_spare(), rank, call, outcome)
+            bisect.insort(self._steps, new, key=lambda step: (step.is_spare, step.rank))
             self._changed.notify()
         return await asyncio.wrap_future(outcome)
 
@@ -70,7 +65,7 @@ class Workers:
                 self._changed.wait(precedence.POLL_S if self._steps else None)
             if self._is_closed:
                 return False
-            step = heapq.heappop(self._steps)
+            step = self._steps.pop(0)
             if not step.outcome.set_running_or_notify_cancel():
                 return True
             began_s = self._ration.begin() if step.is_spare else None

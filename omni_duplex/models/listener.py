@@ -170,9 +170,7 @@ class Listener:
         return Scan(outputs, has_speech)
 
     async def _keep_pace(self, audio_s: float) -> None:
-        if not self._allowance.wait_s(time.monotonic()):
-            self._allowance.spend(audio_s, time.monotonic())
-        elif sessions_are_busy():
+        if not self._allowance.take(audio_s, time.monotonic()) and sessions_are_busy():
             await asyncio.sleep(audio_s / _BACKLOG_SPEED)
 
     async def _rate(self, samples: Samples) -> list[float]:

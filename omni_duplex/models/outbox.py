@@ -4,12 +4,14 @@ import asyncio
 from collections import deque
 
 from omni_duplex.core.outputs import Output
+from omni_duplex.engine.precedence import Precedence
 
 
 class Outbox:
     """Producers that `put` pause while the session is not reading."""
 
-    def __init__(self, capacity: int = 64) -> None:
+    def __init__(self, precedence: Precedence, capacity: int = 64) -> None:
+        self._precedence = precedence
         self._capacity = capacity
         self._outputs: deque[Output] = deque()
         self._failure: BaseException | None = None
@@ -23,7 +25,8 @@ class Outbox:
     async def wait_for_room(self) -> None:
         while len(self._outputs) >= self._capacity:
             self._has_room.clear()
-            await self._has_room.wait()
+            with self._precedence.waiting_for_client():
+                await self._has_room.wait()
 
     def put_nowait(self, output: Output) -> None:
         """Add even when full: for outputs whose number is bounded otherwise, like an `Ended`."""

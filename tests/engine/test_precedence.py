@@ -6,12 +6,14 @@ import pytest
 from omni_duplex.engine.precedence import (
     Precedence,
     Ration,
+    expect_session,
     in_spare_time,
     is_spare,
     sessions_are_busy,
     spare_work,
 )
 from omni_duplex.engine.workers import Workers
+from omni_duplex.models.outbox import Outbox
 from tests.support.precedence import stop_the_clock
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
@@ -45,6 +47,24 @@ def test_a_session_goes_first_in_real_time_but_not_far_ahead_of_it(monkeypatch):
 def test_a_job_that_fails_leaves_no_session_busy():
     with pytest.raises(ZeroDivisionError), Precedence().job():
         _ = 1 / 0
+    assert not sessions_are_busy()
+
+
+async def test_a_session_is_not_busy_while_its_output_is_left_unread():
+    session = Precedence()
+    outbox = Outbox(session, capacity=1)
+
+    async def respond():
+        with session.job():
+            for output in "first", "second":
+                await outbox.put(output)
+                assert sessions_are_busy()
+
+    responding = asyncio.create_task(respond())
+    await asyncio.sleep(0)
+    assert not sessions_are_busy()
+    assert await outbox.get() == "first"
+    await responding
     assert not sessions_are_busy()
 
 
@@ -82,6 +102,24 @@ def test_spare_work_rests_in_proportion_but_only_while_sessions_are_busy(
     with Precedence().job():
         clock.now_s += 0.02
         assert ration.allows(session_waited_s)
+
+
+@pytest.mark.parametrize(
+    ("step_s", "due_in_s", "allows"),
+    [(0.3, 0.5, True), (0.3, 0.2, False), (0.3, -0.05, False), (0.3, -0.2, True), (0.05, 0, True)],
+)
+def test_a_long_spare_step_does_not_begin_just_before_a_unit(monkeypatch, step_s, due_in_s, allows):
+    clock, ration = stop_the_clock(monkeypatch), Ration()
+    for took_s in step_s, 0.001:
+        began_s = ration.begin()
+        clock.now_s += took_s
+        ration.end(began_s)
+    clock.now_s += 0.01
+    with spare_work():
+        expect_session(clock.now_s)  # a session that is far ahead of the clock
+    assert ration.allows()
+    expect_session(clock.now_s + due_in_s)
+    assert ration.allows() is allows
 
 
 async def test_workers_take_sessions_then_low_ranks_and_never_a_cancelled_step(workers):

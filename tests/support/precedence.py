@@ -11,6 +11,7 @@ def stop_the_clock(monkeypatch, cores=8):
     monkeypatch.setattr(precedence, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
     monkeypatch.setattr(precedence, "usable_cores", lambda: cores)
     monkeypatch.setattr(precedence._Sessions, "last_busy_s", 0)
+    monkeypatch.setattr(precedence._Sessions, "due_s", ())
     return clock
 
 

@@ -148,8 +148,7 @@ class Lobby:
         self, websocket: WebSocket, refusal: Refused, event: Json | None = None
     ) -> None:
         delay_s = min(self._refusals.wait_s(time.monotonic()), _MAX_REFUSAL_DELAY_S)
-        if delay_s < _MAX_REFUSAL_DELAY_S:
-            self._refusals.spend(1, time.monotonic())
+        self._refusals.take(1, time.monotonic(), _MAX_REFUSAL_DELAY_S)
         await asyncio.sleep(delay_s)
         await self._refuse(websocket, refusal, event or {})
         await close(websocket, _CLOSE_CODES.get(refusal.code, _POLICY_VIOLATION), refusal.code)

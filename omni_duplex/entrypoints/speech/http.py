@@ -1,11 +1,11 @@
 """POST /v1/audio/speech."""
 
-import base64
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from enum import Enum, auto
 
+import pybase64
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -112,9 +112,9 @@ class _Speech(Response):
 
 
 def _deltas(data: bytes) -> bytes:
+    pieces = (data[at : at + _DELTA_BYTES] for at in range(0, len(data), _DELTA_BYTES))
     return b"".join(
-        _event("speech.audio.delta", audio=base64.b64encode(data[at : at + _DELTA_BYTES]).decode())
-        for at in range(0, len(data), _DELTA_BYTES)
+        _event("speech.audio.delta", audio=pybase64.b64encode_as_string(each)) for each in pieces
     )
 
 

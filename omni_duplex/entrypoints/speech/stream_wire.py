@@ -1,12 +1,12 @@
 """The speech stream's socket: messages in, and a unit's messages out."""
 
 import asyncio
-import base64
 import json
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+import pybase64
 from fastapi import WebSocket, WebSocketDisconnect
 
 from omni_duplex.core.errors import Refused
@@ -142,7 +142,7 @@ class UnitOnWire:
             chunk_start_ms=self.sent_ms,
             chunk_end_ms=end_ms,
             sample_rate=OUTPUT_RATE_HZ,
-            audio_b64=base64.b64encode(data).decode(),
+            audio_b64=pybase64.b64encode_as_string(data),
             timestamps=timestamps,
         )
         self._sent_chunks += 1

@@ -76,8 +76,8 @@ class CascadeConversation:
         self._chat = chat
         self._settings = settings
         self._on_close = on_close
-        self._outbox = Outbox()
         self._precedence = Precedence()
+        self._outbox = Outbox(self._precedence)
         self._hearing = Hearing(
             parts.ears, self._outbox, self._precedence, settings, parts.max_pending_input_s
         )

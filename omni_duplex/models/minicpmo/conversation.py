@@ -16,7 +16,7 @@ from omni_duplex.core.model import Heard, ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ended, Ending, Output
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import Duplex, ReadAloud, Settings, Transcription
-from omni_duplex.engine.precedence import Precedence
+from omni_duplex.engine.precedence import Precedence, expect_session
 from omni_duplex.models.listener import Listener, VoiceDetector
 from omni_duplex.models.minicpmo import prompt
 from omni_duplex.models.minicpmo.audio_encoder import UNIT_SAMPLES
@@ -73,8 +73,8 @@ class MiniCpmConversation:
         self._seat = self._stages.take_seat()
         self._settings = settings
         self._dialogue = Dialogue(self._stages, self._seat, settings)
-        self._outbox = Outbox()
         self._precedence = Precedence()
+        self._outbox = Outbox(self._precedence)
         self._awake = asyncio.Event()
         listener = Listener(shared.detector)
         self._intake = Intake(self._stages, shared.options, listener, self._outbox, self._awake.set)
@@ -271,6 +271,7 @@ class MiniCpmConversation:
 
     async def _run_unit(self, unit: Unit, response: _Response | None) -> None:
         dialogue, index = self._dialogue, self._dialogue.unit_index
+        expect_session(unit.arrived_s + 1)
         is_reading = dialogue.policy.start_owed and not response
         if response:
             settings, budget = response.settings, response.token_budget
@@ -357,9 +358,10 @@ class MiniCpmConversation:
         try:
             async with self._reading, aclosing(read_aloud(self._stages, speech)) as chunks:
                 await self._outbox.put(outputs.Text(response_id, speech.text.text))
-                async for chunk in chunks:
-                    if len(chunk.samples):
-                        await self._outbox.put(outputs.Audio(response_id, chunk.samples))
+                with self._precedence.job():
+                    async for chunk in chunks:
+                        if len(chunk.samples):
+                            await self._outbox.put(outputs.Audio(response_id, chunk.samples))
         except SpeechCutShort:
             ended = Ended(response_id, Ending.MAX_OUTPUT_TOKENS)
         except Refused as refusal:

@@ -57,6 +57,7 @@ class Dialogue:
             stages.scheduler, stages.thinker, seat.thinker, stages.max_context, marker
         )
         self._stages = stages
+        self._speaker = seat.speaker
         self._tokens = stages.tokens
         self._duplex = settings.duplex
         self._opening = settings.opening
@@ -148,6 +149,7 @@ class Dialogue:
         wanted = settings.instructions, clip.digest if clip else None
         if wanted != self._prompted:
             self._voice = await self._stages.voices.get(clip)
+            self._speaker.voice_digest = self._voice.digest
             reference = self._voice.reference if clip else ()
             self.context.set_prompt(
                 prompt.duplex_prompt(self._tokens, settings.instructions, reference, self._opening)

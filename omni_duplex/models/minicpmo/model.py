@@ -12,7 +12,7 @@ from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest, Usa
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Duplex, Script, Settings, Transcription, Voice
 from omni_duplex.engine.hub import fetch
-from omni_duplex.engine.precedence import spare_work
+from omni_duplex.engine.precedence import in_spare_time, spare_work
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.minicpmo import capacity, voices
@@ -77,7 +77,7 @@ class MiniCpm:
         return conversation
 
     def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-        return read_aloud(self.stages, request)
+        return in_spare_time(read_aloud(self.stages, request))
 
     async def transcribe(self, samples: Samples, options: Transcription) -> str:
         if self._shared.transcriber is None:

@@ -13,7 +13,7 @@ from omni_duplex.core.settings import ReadAloud
 from omni_duplex.core.splitter import TextSplitter
 from omni_duplex.engine.draws import fresh_seed, noise_key
 from omni_duplex.engine.feeding import Embedded, Feed, Token
-from omni_duplex.engine.precedence import in_spare_time
+from omni_duplex.engine.precedence import is_spare
 from omni_duplex.models.minicpmo.prompt import Prompt, reading_prompt
 from omni_duplex.models.minicpmo.speaking import Delivery, Turn
 from omni_duplex.models.minicpmo.stages import Stages
@@ -52,11 +52,7 @@ def cut_passages(text: str) -> list[str]:
     return [passage for passage in passages if passage]
 
 
-def read_aloud(stages: Stages, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-    return in_spare_time(_read_aloud(stages, request))
-
-
-async def _read_aloud(stages: Stages, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
+async def read_aloud(stages: Stages, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
     if not (passages := cut_passages(request.text.text)):
         raise Refused("invalid_value", "There is nothing to speak in the text.", "input")
     voice = await stages.voices.get(request.voice.reference)
@@ -110,8 +106,9 @@ class _Reader:
 
     async def _think(self, prompt: Prompt) -> list[Cue]:
         stages = self._stages
-        feed = Feed(stages.reading_pages, 0, [*prompt.prefix, *prompt.suffix])
-        async with stages.reading_lock:
+        context = stages.spare_reading if is_spare() else stages.session_reading
+        feed = Feed(context.pages, 0, [*prompt.prefix, *prompt.suffix])
+        async with context.lock:
             chunks = await stages.thinker.feed(stages.scheduler, feed, self._deadline_s)
         states = [Embedded(fed.hidden, row) for fed in chunks for row in range(len(fed.hidden))]
         return list(map(Cue, prompt.suffix, states[len(prompt.prefix) :]))

@@ -1,25 +1,29 @@
 """One spoken turn: cues to codes on the Talker, and codes to audio on Code2Wav."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from omni_duplex.audio.tempo import Tempo
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.engine.draws import noise_key
+from omni_duplex.engine.precedence import is_spare
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.minicpmo import talker
 from omni_duplex.models.minicpmo.code2wav import SILENCE_CODE, Carried, Chunk, Code2WavStage
 from omni_duplex.models.minicpmo.conformer import LOOK_AHEAD
 from omni_duplex.models.minicpmo.flow_cache import CHUNK_CODES, FlowCache
-from omni_duplex.models.minicpmo.speech_memory import Lease, SpeechMemory
-from omni_duplex.models.minicpmo.talker import DRAWS, Cue, TalkerStage, Utterance
+from omni_duplex.models.minicpmo.speech_memory import Lease, Rank, SpeechMemory
+from omni_duplex.models.minicpmo.talker import DRAWS, MAX_CUES, Cue, TalkerStage, Utterance
 from omni_duplex.models.minicpmo.voices import VoicePrompt
 
 _EAGER_CHUNK_CODES = 5  # enough for a turn's first audio
 _READING_BLOCKED_DRAWS = 50
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,11 @@ class Delivery:
 
 
 class Turn:
-    """`begin`; codes from `speak_unit` or `read_on` to `sound`; `sound_rest`; always `close`."""
+    """`begin`; codes from `speak_unit` or `read_on` to `sound`; `sound_rest`; always `close`.
+
+    A turn that reads may lose its memory at any moment. It then waits for more and goes on, with
+    the Talker's cache fed again and the flow's back at the voice alone.
+    """
 
     def __init__(
         self, stages: SpeechStages, delivery: Delivery, reading_tokens: int | None = None
@@ -48,7 +56,11 @@ class Turn:
         self._talker = stages.talker.talker
         self._delivery = delivery
         self._tempo = Tempo(delivery.speed, OUTPUT_RATE_HZ)
-        self._claim = stages.memory.claim(delivery.voice, reading_tokens)
+        self._ask = partial(stages.memory.claim, delivery.voice)
+        if reading_tokens is not None:
+            rank = Rank.SPARE_READING if is_spare() else Rank.SESSION_READING
+            self._ask = partial(self._ask, rank, reading_tokens)
+        self._claim = self._ask()
         self._lease: Lease
         self._cache: FlowCache
         self._carried: Carried
@@ -61,15 +73,21 @@ class Turn:
 
     async def begin(self, deadline_s: float) -> bool:
         """Wait for memory. False if `stop_waiting` came first."""
-        if (lease := await self._claim) is None:
-            return False
-        voice, prompt = lease.voice, self._delivery.voice
-        if voice.carried is None:
-            prepare = partial(self._prepare_voice, lease, prompt)
-            await self._stages.scheduler.call(prepare, deadline_s)
-        assert voice.carried is not None
-        self._lease, self._cache, self._carried = lease, voice.cache, voice.carried
-        return True
+        while lease := await self._claim:
+            voice = lease.voice
+            if voice.carried is None and not lease.has_ended:
+                with lease.until_ended():
+                    prepare = partial(self._prepare_voice, lease, self._delivery.voice)
+                    await self._stages.scheduler.call(prepare, deadline_s)
+            if lease.has_ended:
+                self._claim = self._ask(is_new=False)
+                continue
+            assert voice.carried is not None
+            self._lease, self._cache, self._position = lease, voice.cache, 0
+            if not self._chunks:
+                self._carried = voice.carried
+            return True
+        return False
 
     @property
     def is_waiting(self) -> bool:
@@ -94,6 +112,7 @@ class Turn:
             # Start over from the last unit, which always fits, so that the voice carries on.
             self._position, cues = 0, [*self._previous, *cues]
         drawn = await self._draw(cues, deadline_s, 0 if may_end else DRAWS, DRAWS, [])
+        self._utterances += 1
         codes = drawn[: DRAWS - 1]
         self._position += len(cues) + len(codes)
         self._previous = [*own_cues, *map(self._talker.cue_code, codes)]
@@ -101,12 +120,20 @@ class Turn:
 
     async def read_on(self, words: Sequence[Cue], deadline_s: float) -> list[int]:
         """The next codes of ordinary text to speech; fewer than `DRAWS` at its end."""
-        cues = [*words, self._talker.text_eos, self._talker.audio_bos]
-        if count := len(self._read):
-            cues = [self._talker.cue_code(self._read[-1])]
+        prompt, count = [*words, self._talker.text_eos, self._talker.audio_bos], len(self._read)
         blocked = _READING_BLOCKED_DRAWS - count
-        codes = await self._draw(cues, deadline_s, blocked, 0 if count else 1, self._read)
-        self._position += len(cues) + DRAWS - 1
+
+        async def draw() -> list[int]:
+            unfed_codes = self._read[max(self._position - len(prompt), 0) :]
+            cues = [*prompt[self._position :], *map(self._talker.cue_code, unfed_codes)]
+            for piece in (cues[at : at + MAX_CUES] for at in range(0, len(cues), MAX_CUES)):
+                codes = await self._draw(piece, deadline_s, blocked, 0 if count else 1, self._read)
+                self._position += len(piece)
+            self._position += DRAWS - 1
+            return codes
+
+        codes = await self._with_memory(draw, deadline_s)
+        self._utterances += 1
         self._read = self._read + codes
         return codes
 
@@ -118,13 +145,23 @@ class Turn:
         pieces = [silence(0)]
         while len(self._queued) >= enough:
             count = min(CHUNK_CODES, len(self._queued) - LOOK_AHEAD)
-            pieces.append(await self._decode(count, deadline_s, is_last=False))
+            decode = partial(self._decode, count, deadline_s, is_last=False)
+            pieces.append(await self._with_memory(decode, deadline_s))
         return self._tempo.process(np.concatenate(pieces))
 
     async def sound_rest(self, deadline_s: float) -> Samples:
         """The turn's last audio: the codes still queued, and what the vocoder held back."""
-        samples = await self._decode(len(self._queued), deadline_s, is_last=True)
-        return self._tempo.process(samples, last=True)
+        decode = partial(self._decode, len(self._queued), deadline_s, is_last=True)
+        return self._tempo.process(await self._with_memory(decode, deadline_s), last=True)
+
+    async def _with_memory(
+        self, step: Callable[[], Awaitable[_Result]], deadline_s: float
+    ) -> _Result:
+        while True:
+            if self._lease.has_ended:
+                await self.begin(deadline_s)
+            with self._lease.until_ended():
+                return await step()
 
     def _prepare_voice(self, lease: Lease, prompt: VoicePrompt) -> None:
         # Checked again on the device's thread, where turns that began together take turns.
@@ -149,7 +186,6 @@ class Turn:
             history,
         )
         drawn = await self._stages.scheduler.submit(self._stages.talker, utterance, deadline_s)
-        self._utterances += 1
         return drawn[: [*drawn, self._talker.end_code].index(self._talker.end_code)]
 
     async def _decode(self, count: int, deadline_s: float, *, is_last: bool) -> Samples:

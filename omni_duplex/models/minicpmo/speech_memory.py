@@ -1,13 +1,18 @@
 """The memory that a turn holds while it speaks. When more turns want it than fit, the latest wait.
 
-A turn takes at its start all that it needs to reach its end, so one that has begun never stalls.
-Text to speech gets only what the admitted sessions are not expected to need, or one turn.
+A turn takes at its start all that it needs to reach its end. It never waits for a less urgent
+turn, which may be rationed or have a client that does not read: it takes that one's memory.
+To make that rare, spare work gets only what the sessions are not expected to need, or one turn.
 """
 
 import asyncio
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +32,21 @@ TALKER_STARTING_TOKENS = 128
 _TALKER_SPARE_TOKENS = 4 * TALKER_STARTING_TOKENS
 
 
+class Rank(IntEnum):
+    """The most urgent first."""
+
+    DUPLEX = 0
+    SESSION_READING = 1
+    SPARE_READING = 2
+
+
+@dataclass(eq=False)
+class Speaker:
+    """An admitted session."""
+
+    voice_digest: str | None = None
+
+
 @dataclass
 class ResidentVoice:
     """A voice's flow caches, shared by all turns in that voice."""
@@ -34,48 +54,67 @@ class ResidentVoice:
     cache: FlowCache
     carried: Carried | None = None  # None until the first of those turns has filled the caches
     users: int = 0
-    has_served_a_session: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Lease:
     voice: ResidentVoice
     slots: Ints
     talker_pages: Ints
-    is_reading: bool
+    rank: Rank
+    has_ended: bool = False
+    user: asyncio.Task[Any] | None = None
+
+    @contextmanager
+    def until_ended(self) -> Iterator[None]:
+        """If the memory is taken, the block stops early and its waiting step is dropped."""
+        task = self.user = asyncio.current_task()
+        assert task is not None
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self.has_ended or task.uncancel():  # someone else has cancelled it
+                raise
+        finally:
+            self.user = None
 
 
 @dataclass
 class _Claim:
     voice: VoicePrompt
     talker_tokens: int
-    is_reading: bool
+    rank: Rank
+    is_new: bool
     granted: asyncio.Future[Lease | None]
 
 
 class SpeechMemory:
     def __init__(self, slots: PageAllocator, talker: PageAllocator) -> None:
-        self.sessions = 0  # admitted
+        self.speakers: set[Speaker] = set()
         self._slots = slots
         self._talker = talker
         self._voices: OrderedDict[str, ResidentVoice] = OrderedDict()  # least recently used first
         self._claims: list[_Claim] = []  # at most one per admitted session or request
-        self._leases: Counter[bool] = Counter()  # by `is_reading`
+        self._leases: list[Lease] = []  # oldest first
 
     @property
     def used_ratio(self) -> float:
         """Of the flow's slots. Idle voices count as free, as they give way to any turn."""
-        return (self._slots.used_count - self._idle_slots()) / self._slots.page_count
+        return (self._slots.used_count - self._idle_slots(set())) / self._slots.page_count
 
     def claim(
-        self, voice: VoicePrompt, reading_tokens: int | None = None
+        self,
+        voice: VoicePrompt,
+        rank: Rank = Rank.DUPLEX,
+        talker_tokens: int = TALKER_STARTING_TOKENS,
+        *,
+        is_new: bool = True,
     ) -> asyncio.Future[Lease | None]:
-        """For a session's turn, or for text to speech that needs `reading_tokens` of the Talker.
+        """Done at once if there is room. Hand it to `release` whatever has become of it.
 
-        Done at once if there is room. Hand it to `release` whatever has become of it.
+        A turn that has lost its memory is not new, and goes before the new ones of its rank.
         """
-        tokens, granted = reading_tokens or TALKER_STARTING_TOKENS, asyncio.Future[Lease | None]()
-        claim = _Claim(voice, tokens, reading_tokens is not None, granted)
+        claim = _Claim(voice, talker_tokens, rank, is_new, asyncio.Future())
         self._claims.append(claim)
         self._grant()
         return claim.granted
@@ -83,11 +122,8 @@ class SpeechMemory:
     def release(self, granted: asyncio.Future[Lease | None]) -> None:
         if not granted.done():
             granted.set_result(None)
-        elif not granted.cancelled() and (lease := granted.result()):
-            lease.voice.users -= 1
-            self._leases[lease.is_reading] -= 1
-            self._slots.give_back(lease.slots)
-            self._talker.give_back(lease.talker_pages)
+        elif not granted.cancelled() and (lease := granted.result()) and not lease.has_ended:
+            self._end(lease)
         self._grant()
 
     def grow_talker(self, lease: Lease, tokens: int) -> bool:
@@ -95,30 +131,59 @@ class SpeechMemory:
         missing = tokens - len(lease.talker_pages) * self._talker.page_size
         if missing <= 0:
             return True
-        if not self._talker.has_room(missing + _TALKER_SPARE_TOKENS):
-            return False
+        while not self._talker.has_room(missing + _TALKER_SPARE_TOKENS):
+            if not self._take_from_below(lease.rank):
+                return False
         lease.talker_pages = np.concatenate([lease.talker_pages, self._talker.take(missing)])
         return True
 
     def _grant(self) -> None:
         waiting = (claim for claim in self._claims if not claim.granted.done())
-        self._claims = sorted(waiting, key=lambda claim: claim.is_reading)
-        while self._claims and (lease := self._lease(self._claims[0])):
-            self._claims.pop(0).granted.set_result(lease)
+        self._claims = sorted(waiting, key=lambda claim: (claim.rank, claim.is_new))
+        while self._claims:
+            if self._has_room_for(claim := self._claims[0]):
+                self._claims.pop(0).granted.set_result(self._lease(claim))
+            elif not self._take_from_below(claim.rank):
+                break
 
-    def _lease(self, claim: _Claim) -> Lease | None:
+    def _take_from_below(self, rank: Rank) -> bool:
+        """End the newest of the least urgent leases, which has the least to work out again."""
+        lease = max(reversed(self._leases), key=lambda each: each.rank, default=None)
+        if lease is None or lease.rank <= rank:
+            return False
+        self._end(lease)
+        # At once, or its step could share a batch with the next owner's. One under way ends first.
+        if lease.user:
+            lease.user.cancel()
+        return True
+
+    def _end(self, lease: Lease) -> None:
+        lease.has_ended = True
+        lease.voice.users -= 1
+        self._leases.remove(lease)
+        self._slots.give_back(lease.slots)
+        self._talker.give_back(lease.talker_pages)
+
+    def _has_room_for(self, claim: _Claim) -> bool:
+        slots, tokens = self._slots_for(claim.voice), claim.talker_tokens
+        kept_voices: set[str | None] = {claim.voice.digest}
+        if claim.rank is not Rank.DUPLEX:  # or the next turn to grow would take it all back
+            tokens += _TALKER_SPARE_TOKENS + TALKER_TOKENS_PER_TURN
+        spare_turns = sum(lease.rank is Rank.SPARE_READING for lease in self._leases)
+        if claim.rank is Rank.SPARE_READING and spare_turns:
+            expected = math.ceil(SPEAKING_SHARE * len(self.speakers))
+            yet_to_begin = max(expected - (len(self._leases) - spare_turns), 0)
+            slots += yet_to_begin * TYPICAL_TURN_SLOTS
+            tokens += yet_to_begin * TALKER_TOKENS_PER_TURN
+            kept_voices |= self._voices_of_sessions()
+        slots -= self._idle_slots(kept_voices)
+        return self._slots.has_room(slots) and self._talker.has_room(tokens)
+
+    def _lease(self, claim: _Claim) -> Lease:
         digest, frames = claim.voice.digest, len(claim.voice.mel)
-        needed = turn_slots(frames) + (0 if digest in self._voices else frames)
-        spared = 0  # turns that the sessions may yet begin
-        if claim.is_reading and self._leases[True]:
-            spared = max(math.ceil(SPEAKING_SHARE * self.sessions) - self._leases[False], 0)
-        slots_wanted = needed + spared * TYPICAL_TURN_SLOTS - self._idle_slots(but=digest)
-        tokens_wanted = claim.talker_tokens + spared * TALKER_TOKENS_PER_TURN
-        if not (self._slots.has_room(slots_wanted) and self._talker.has_room(tokens_wanted)):
-            return None
-        by_need = sorted(self._voices.items(), key=lambda each: each[1].has_served_a_session)
-        for other, voice in by_need:
-            if not self._slots.has_room(needed) and not voice.users and other != digest:
+        needed, of_sessions = self._slots_for(claim.voice), self._voices_of_sessions()
+        for other in sorted(self._voices, key=lambda each: each in of_sessions):
+            if not (self._slots.has_room(needed) or self._voices[other].users or other == digest):
                 self._slots.give_back(self._voices.pop(other).cache.mel)
         if digest not in self._voices:
             slots = self._slots.take(frames)
@@ -126,11 +191,17 @@ class SpeechMemory:
             self._voices[digest] = ResidentVoice(cache)
         self._voices.move_to_end(digest)
         self._voices[digest].users += 1
-        self._voices[digest].has_served_a_session |= not claim.is_reading
-        self._leases[claim.is_reading] += 1
         own, pages = self._slots.take(turn_slots(frames)), self._talker.take(claim.talker_tokens)
-        return Lease(self._voices[digest], own, pages, claim.is_reading)
+        self._leases.append(Lease(self._voices[digest], own, pages, claim.rank))
+        return self._leases[-1]
 
-    def _idle_slots(self, but: str | None = None) -> int:
-        idle = (each for digest, each in self._voices.items() if not each.users and digest != but)
-        return sum(len(voice.cache.mel) for voice in idle)
+    def _slots_for(self, voice: VoicePrompt) -> int:
+        frames = len(voice.mel)
+        return turn_slots(frames) + (0 if voice.digest in self._voices else frames)
+
+    def _voices_of_sessions(self) -> set[str | None]:
+        return {speaker.voice_digest for speaker in self.speakers}
+
+    def _idle_slots(self, kept_voices: set[str | None]) -> int:
+        others = (each for digest, each in self._voices.items() if digest not in kept_voices)
+        return sum(len(voice.cache.mel) for voice in others if not voice.users)

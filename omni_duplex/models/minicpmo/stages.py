@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from omni_duplex.core.errors import Exhausted
@@ -19,7 +19,7 @@ from omni_duplex.models.minicpmo.code2wav import Code2WavStage
 from omni_duplex.models.minicpmo.config import Config
 from omni_duplex.models.minicpmo.networks import Networks
 from omni_duplex.models.minicpmo.speaking import SpeechStages
-from omni_duplex.models.minicpmo.speech_memory import SpeechMemory
+from omni_duplex.models.minicpmo.speech_memory import Speaker, SpeechMemory
 from omni_duplex.models.minicpmo.talker import TalkerStage
 from omni_duplex.models.minicpmo.thinker import TwoDraws
 from omni_duplex.models.minicpmo.tokens import Tokens
@@ -48,6 +48,15 @@ class Seat:
     thinker: Ints
     audio: AudioCache
     release_audio: Callable[[], None]
+    speaker: Speaker = field(default_factory=Speaker)
+
+
+@dataclass(frozen=True)
+class ReadingContext:
+    """Thinker pages for one passage of text to speech at a time."""
+
+    pages: Ints
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Stages:
@@ -69,7 +78,7 @@ class Stages:
         self.max_context = capacity.context
 
         session_tokens = round_to_pages(capacity.context, platform.page_size)
-        thinker_tokens = sessions * session_tokens + READING_CONTEXT
+        thinker_tokens = sessions * session_tokens + 2 * READING_CONTEXT
         self.thinker = FeedStage(
             "thinker",
             networks.thinker,
@@ -80,8 +89,8 @@ class Stages:
             depth=3,
             sample=TwoDraws(platform, tokens, config.vocabulary),
         )
-        self.reading_pages = self.thinker.pool.take(READING_CONTEXT)
-        self.reading_lock = asyncio.Lock()
+        self.spare_reading = ReadingContext(self.thinker.pool.take(READING_CONTEXT))
+        self.session_reading = ReadingContext(self.thinker.pool.take(READING_CONTEXT))
         self.audio = AudioStage(
             networks.audio, sessions, capacity.resident_audio_caches, capacity.parks_audio
         )
@@ -106,22 +115,22 @@ class Stages:
             self.scheduler.call_now(stage.warm_up)
 
     def take_seat(self) -> Seat:
-        if self.speech.memory.sessions >= self.max_sessions:
+        if len(self.speech.memory.speakers) >= self.max_sessions:
             raise Exhausted(f"All {self.max_sessions} sessions are in use.")
-        self.speech.memory.sessions += 1
         thinker_pages = self.thinker.pool.take(self.max_context)
         if parking := self._parking:
             parked = parking.take()
-            return Seat(
-                thinker_pages, partial(parking.visit, parked), partial(parking.give_back, parked)
-            )
-        pages = self.audio.pool.take(self.audio.encoder.max_cached)
-        return Seat(
-            thinker_pages, lambda *_: nullcontext(pages), partial(self.audio.pool.give_back, pages)
-        )
+            release = partial(parking.give_back, parked)
+            seat = Seat(thinker_pages, partial(parking.visit, parked), release)
+        else:
+            pages = self.audio.pool.take(self.audio.encoder.max_cached)
+            release = partial(self.audio.pool.give_back, pages)
+            seat = Seat(thinker_pages, lambda *_: nullcontext(pages), release)
+        self.speech.memory.speakers.add(seat.speaker)
+        return seat
 
     def leave_seat(self, seat: Seat) -> None:
-        self.speech.memory.sessions -= 1
+        self.speech.memory.speakers.remove(seat.speaker)
         self.thinker.pool.give_back(seat.thinker)
         seat.release_audio()
 

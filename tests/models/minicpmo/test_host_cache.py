@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from omni_duplex.engine.precedence import spare_work
 from omni_duplex.models.minicpmo import capacity
 from omni_duplex.models.minicpmo.audio_encoder import AudioStream
 from tests.support import minicpmo as traces
@@ -43,4 +44,27 @@ def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkey
 
     asyncio.run(everyone())
     assert stages.audio.pool.used_ratio == idle_ratio
+    model.close()
+
+
+@pytest.mark.cpu
+async def test_spare_work_leaves_room_on_the_device_for_the_sessions(monkeypatch):
+    monkeypatch.setattr(capacity, "_VISITING_AUDIO_CACHES", 3)
+    model = await asyncio.to_thread(traces.load_tiny, max_sessions=6, host_cache=True)
+    session, *hasty = (model.stages.take_seat() for _ in range(6))
+    whole_cache = model.stages.audio.encoder.max_cached
+
+    async def stay(seat):
+        async with seat.audio(0, whole_cache):
+            await asyncio.Event().wait()
+
+    with spare_work():
+        stays = [asyncio.create_task(stay(seat)) for seat in hasty]
+    await asyncio.sleep(0)
+    async with asyncio.timeout(20), session.audio(0, whole_cache) as pages:
+        assert len(pages) == model.stages.audio.pool.pages_for(whole_cache)
+    for task in stays:
+        task.cancel()
+    await asyncio.wait(stays)
+    await asyncio.gather(*model.stages._parking._returns)
     model.close()

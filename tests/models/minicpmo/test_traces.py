@@ -237,7 +237,7 @@ async def test_an_answer_that_the_thinker_writes_itself(model):
     stages, given, stored = model.stages, record("tts")["generated"], arrays("tts")
     reference, unknown = iter((await stages.voices.get(None)).reference), stages.tokens.id("<unk>")
     tokens = [next(reference) if id_ == unknown else id_ for id_ in given["prompt_ids"]]
-    feed = Feed(stages.reading_pages, 0, tokens + given["generated_ids"][:-1])
+    feed = Feed(stages.spare_reading.pages, 0, tokens + given["generated_ids"][:-1])
     hidden = torch.cat([fed.hidden for fed in await stages.thinker.feed(stages.scheduler, feed, 0)])
     logits = stages.thinker.vocabulary.head(hidden[len(tokens) - 1 :])
     close_to(logits[0], stored["generated.first_logits"], traces.LOGITS)

@@ -1,11 +1,9 @@
-"""The turn rules and the memory limits on the tiny checkpoint, through core's Conversation.
+"""The turn rules and the limits on the tiny checkpoint, through core's Conversation.
 
 Its random weights follow the unit protocol but no instruction, so a test that needs the model to
 want something puts those tokens in place of the sampler's proposals.
 """
 
-import asyncio
-from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -13,16 +11,13 @@ import pytest
 
 from omni_duplex.core import outputs
 from omni_duplex.core.errors import Exhausted, Refused, SpeechCutShort
-from omni_duplex.core.model import Heard, ResponseRequest, SpeechRequest
+from omni_duplex.core.model import ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ending
-from omni_duplex.core.pcm import silence
 from omni_duplex.core.settings import (
     BasicWindow,
-    Duplex,
     Instructions,
     ReadAloud,
     Sampling,
-    Settings,
     UserMessage,
     Voice,
 )
@@ -31,6 +26,7 @@ from omni_duplex.engine.feeding import Feed
 from omni_duplex.models.minicpmo import reading
 from omni_duplex.models.minicpmo.talker import Utterance
 from tests.support import minicpmo as traces
+from tests.support.units import duplex, opened, unit, until
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
 
@@ -70,34 +66,6 @@ def wishes(model, tokens, monkeypatch):
 
     monkeypatch.setattr(stage, "run", wishful_run)
     return wished
-
-
-def duplex(opening=None, speaks=False, **options):
-    turns = Duplex(model_decides=True, **options)
-    return Settings(
-        None, opening, speaks, turn_detection=None, sampling=traces.GREEDY, duplex=turns
-    )
-
-
-@asynccontextmanager
-async def opened(model, settings):
-    conversation = await model.open(settings)
-    try:
-        yield conversation
-    finally:
-        await conversation.close()
-
-
-async def until(conversation, kind):
-    told = []
-    while not told or not isinstance(told[-1], kind):
-        told.append(await asyncio.wait_for(conversation.next_output(), 60))
-    return [each for each in told if not isinstance(each, outputs.Scanned)]
-
-
-async def unit(conversation, samples=None, **hints):
-    conversation.hear(Heard(silence(16_000) if samples is None else samples, **hints))
-    return await until(conversation, outputs.UnitEnded)
 
 
 async def pattern(conversation, count, **hints):
@@ -230,40 +198,6 @@ async def test_a_long_turn_restarts_the_talker_from_its_last_unit(
     said = [item for item, _ in traces.of_kind(log, Utterance)]
     assert all(item.start + len(item.cues) + 26 <= 70 for item in said)
     assert (said[-1].start, len(said[-1].cues)) == (0, 2 + 25 + 2)
-
-
-async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
-    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
-    hogs = [memory.claim(voice)]
-    while hogs[-1].done():
-        hogs.append(memory.claim(voice))
-    memory.release(hogs.pop())
-    reads = duplex(ReadAloud("Hi"), speaks=True)
-    async with opened(model, reads) as patient, opened(model, reads) as impatient:
-        impatient.respond(ResponseRequest("wanted", reads, ()))
-        waiting = asyncio.create_task(unit(patient))
-        while len(memory._claims) < 2:  # noqa: ASYNC110 - nothing announces a claim
-            await asyncio.sleep(0.01)
-        impatient.cancel("wanted")
-        assert (await until(impatient, outputs.UnitEnded))[-1].is_listen
-        assert not waiting.done()
-        memory.release(hogs.pop())
-        assert any(isinstance(each, outputs.Audio) for each in await waiting)
-    for hog in hogs:
-        memory.release(hog)
-
-
-async def test_a_flood_of_text_to_speech_leaves_the_sessions_their_turns(model):
-    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
-    reads = duplex(ReadAloud("Hi"), speaks=True)
-    async with opened(model, reads) as first, opened(model, reads) as second:
-        flood = [memory.claim(voice, reading_tokens=200) for _ in range(200)]
-        assert flood[1].done()
-        assert not flood[-1].done()
-        for talk in (first, second):
-            assert any(isinstance(each, outputs.Audio) for each in await unit(talk))
-        for claim in reversed(flood):
-            memory.release(claim)
 
 
 async def test_a_full_server_refuses_newcomers_until_a_session_leaves(model, monkeypatch):

@@ -1,0 +1,173 @@
+"""Who waits and who gives way when more turns want to speak than fit, on the tiny checkpoint."""
+
+import asyncio
+import random
+from contextlib import AsyncExitStack, closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from omni_duplex.core import outputs
+from omni_duplex.core.errors import SpeechCutShort
+from omni_duplex.core.model import ResponseRequest, SpeechRequest
+from omni_duplex.core.settings import ReadAloud, Sampling, Voice
+from omni_duplex.models.minicpmo import speaking, voices
+from omni_duplex.models.minicpmo.code2wav import Chunk
+from omni_duplex.models.minicpmo.speech_memory import Rank
+from tests.support import minicpmo as traces
+from tests.support.precedence import record_spareness
+from tests.support.units import duplex, opened, unit, until
+
+pytestmark = [pytest.mark.core_model, pytest.mark.omni]
+
+SESSIONS = 3
+READS = duplex(ReadAloud("Hi"), speaks=True)
+REQUEST = SpeechRequest(ReadAloud("Hi"), sampling=Sampling(seed=1), max_new_tokens=55)
+
+
+@pytest.fixture(scope="module", params=traces.PLATFORMS)
+def loaded(request):
+    with closing(traces.load_tiny(request.param, max_sessions=SESSIONS)) as model:
+        yield model
+
+
+@pytest.fixture
+def model(loaded):
+    yield loaded
+    assert loaded.usage().cache_used_ratio["flow"] == pytest.approx(0)
+    assert loaded.usage().cache_used_ratio["talker"] == 0
+
+
+def in_a_voice_of_its_own(name):
+    return replace(READS, voice=Voice(reference=replace(voices.make_up_clip(), digest=name)))
+
+
+def audio_in(told):
+    return np.concatenate([each.samples for each in told if isinstance(each, outputs.Audio)])
+
+
+def claim_all(memory, voice, *rank_and_tokens):
+    """The last of these claims has to wait."""
+    claims = [memory.claim(voice, *rank_and_tokens)]
+    while claims[-1].done():
+        claims.append(memory.claim(voice, *rank_and_tokens))
+    return claims
+
+
+async def read_through(model):
+    """The codes that were sounded, and the number of samples that came."""
+    log, count = traces.watch(), 0
+    with pytest.raises(SpeechCutShort):
+        async for chunk in model.speak(REQUEST):
+            assert np.isfinite(chunk.samples).all()
+            count += len(chunk.samples)
+    return [list(item.codes) for item, _ in traces.of_kind(log, Chunk)], count
+
+
+async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
+    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+    hogs = claim_all(memory, voice)
+    memory.release(hogs.pop())
+    async with opened(model, READS) as patient, opened(model, READS) as impatient:
+        impatient.respond(ResponseRequest("wanted", READS, ()))
+        waiting = asyncio.create_task(unit(patient))
+        while len(memory._claims) < 2:  # noqa: ASYNC110 - nothing announces a claim
+            await asyncio.sleep(0.01)
+        impatient.cancel("wanted")
+        assert (await until(impatient, outputs.UnitEnded))[-1].is_listen
+        assert not waiting.done()
+        memory.release(hogs.pop())
+        assert any(isinstance(each, outputs.Audio) for each in await waiting)
+    for hog in hogs:
+        memory.release(hog)
+
+
+async def test_a_flood_of_text_to_speech_leaves_a_session_its_turn_and_its_voice(model):
+    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+    async with opened(model, in_a_voice_of_its_own("kept")) as talk:
+        *granted, waiting = claim_all(memory, voice, Rank.SPARE_READING, 32)
+        assert len(granted) > 1
+        assert "kept" in memory._voices
+        assert len(audio_in(await unit(talk)))
+        assert not any(claim.result().has_ended for claim in granted)
+        for claim in waiting, *granted:
+            memory.release(claim)
+
+
+@pytest.mark.parametrize("rank", [Rank.SESSION_READING, Rank.SPARE_READING])
+@pytest.mark.parametrize("talker_tokens", [32, 2000])
+async def test_sessions_do_not_wait_for_readers_that_came_first(model, rank, talker_tokens):
+    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+    stalled = claim_all(memory, voice, rank, talker_tokens)
+    async with AsyncExitStack() as stack:
+        for index in range(SESSIONS):
+            talk = await stack.enter_async_context(opened(model, in_a_voice_of_its_own(str(index))))
+            assert len(audio_in(await unit(talk)))
+    assert not stalled[0].result().has_ended
+    for claim in reversed(stalled):
+        memory.release(claim)
+
+
+async def test_a_growing_turn_takes_a_readers_pages_but_no_other_turns(model):
+    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+    half = memory._talker.page_count * memory._talker.page_size // 2
+    claims = [memory.claim(voice, Rank.SPARE_READING, half), *map(memory.claim, [voice] * 2)]
+    reader, first, second = (claim.result() for claim in claims)
+    assert memory.grow_talker(first, half)
+    assert reader.has_ended
+    assert not memory.grow_talker(second, half)
+    assert not first.has_ended
+    for claim in claims:
+        memory.release(claim)
+
+
+async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(model, monkeypatch):
+    memory, chance, losses = model.stages.speech.memory, random.Random(0), 0
+    undisturbed = await read_through(model)
+    monkeypatch.setattr(speaking, "MAX_CUES", 40)
+    submit = model.stages.scheduler.submit
+
+    def take_it_and_spoil_it():
+        nonlocal losses
+        losses += memory._take_from_below(Rank.DUPLEX)
+        memory._talker._free.reverse()  # so that the same pages do not come back
+
+    async def submit_at_a_risk(*step):
+        moment = chance.choice(["waiting", "running", "done", None, None, None])
+        if moment in ("waiting", "running"):
+            delay_s = 0.002 * (moment == "running")
+            asyncio.get_running_loop().call_later(delay_s, take_it_and_spoil_it)
+        result = await submit(*step)
+        if moment == "done":
+            asyncio.get_running_loop().call_soon(take_it_and_spoil_it)
+        return result
+
+    monkeypatch.setattr(model.stages.scheduler, "submit", submit_at_a_risk)
+    for _ in range(2):
+        assert await read_through(model) == undisturbed
+    assert losses > 4
+
+
+async def test_a_reader_that_is_cancelled_as_it_loses_its_memory_ends(model):
+    memory = model.stages.speech.memory
+    reading = asyncio.create_task(read_through(model))
+    while not any(lease.user for lease in memory._leases):  # noqa: ASYNC110 - nothing announces it
+        await asyncio.sleep(0)
+    assert memory._take_from_below(Rank.DUPLEX)
+    reading.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await reading
+
+
+async def test_a_sessions_text_is_read_before_spare_text(model, monkeypatch):
+    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+    stalled = claim_all(memory, voice, Rank.SPARE_READING, 32)
+    settings = duplex(speaks=True)
+    async with opened(model, settings) as talk, model.stages.spare_reading.lock:
+        spareness = record_spareness(monkeypatch)
+        talk.respond(ResponseRequest("read", settings, (), True, to_read=ReadAloud("Hi")))
+        assert len(audio_in(await until(talk, outputs.Audio)))
+    assert spareness == {False}
+    for claim in reversed(stalled):
+        memory.release(claim)
