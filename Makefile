@@ -39,8 +39,13 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two workers with a thread each do far more than one with two. The nightly benchmarks run alone.
+ifneq ($(LEVEL),full_model)
+test-cpu: export OMP_NUM_THREADS := 1
+test-cpu: WORKERS := --numprocesses=2 --dist=loadfile
+endif
 test-cpu: $(VENV)/.test
-	$(BIN)/python -m pytest $(SELECT) --ignore=tests/platforms/npu \
+	$(BIN)/python -m pytest $(SELECT) --ignore=tests/platforms/npu $(WORKERS) \
 		--junitxml=reports/cpu.xml $(ARGS)
 
 # The Ascend backend against the vendor's schemas, without a card.

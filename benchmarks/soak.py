@@ -32,6 +32,7 @@ from omni_duplex.bench.target import Target
 from omni_duplex.client import Realtime
 
 RATE_HZ = 24_000  # not the models' own, so that the resampler could drift too
+SESSION = {"sample_rate_hz": RATE_HZ, "max_output_tokens": 8, "extra_body": {"seed": 0}}
 CYCLE_S = 24  # a whole number of the voice detector's frames
 SPEECH_S, PAUSE_S = 3, 3
 STRETCHES = 6
@@ -154,8 +155,7 @@ async def stays_flat(
 
 async def soak_audio(target: Target, healthy: Realtime, hours: float) -> bool:
     cycles = max(round(hours * 3600 / CYCLE_S / STRETCHES), 1)
-    fields = {"sample_rate_hz": RATE_HZ, "max_output_tokens": 8, "extra_body": {"seed": 0}}
-    connection = Realtime.connect(target.url, fields, duplex=True, api_key=target.api_key)
+    connection = Realtime.connect(target.url, SESSION, duplex=True, api_key=target.api_key)
     async with target.http(TIMEOUT_S) as http, connection as session:
         caller = Caller(session)
 

@@ -38,6 +38,7 @@ def test_the_soak_benchmark_finds_no_growth(model):
         subprocess.check_call([sys.executable, SOAK, "--url", served.url])
 
 
+@pytest.mark.core_model
 async def test_sigterm_in_mid_response(quick_to_drain):
     served, process = quick_to_drain
     async with raw_client(served) as healthy, raw_client(served) as talking:

@@ -1,6 +1,10 @@
-"""Long misbehaviour against the real cascade and the tiny MiniCPM-o, beside a healthy session."""
+"""Misbehaviour against the real cascade and the tiny MiniCPM-o, beside a healthy session.
+
+Each test has a short form, and a long one at `--run-level=full_model`.
+"""
 
 import asyncio
+import importlib
 import json
 import logging
 import random
@@ -8,6 +12,7 @@ import socket
 import struct
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -17,10 +22,13 @@ from websockets.exceptions import ConnectionClosed
 
 from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
+from omni_duplex.client import Realtime
+from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.entrypoints.limits import MIB, Limits
 from omni_duplex.entrypoints.realtime.outbox import Outbox
 from omni_duplex.models import load_model
+from omni_duplex.models.minicpmo.context import MIN_CONTEXT
 from omni_duplex.models.options import ModelOptions
 from tests.support.audio_files import data_url, saved, tone
 from tests.support.misbehaviour import (
@@ -32,9 +40,14 @@ from tests.support.misbehaviour import (
 from tests.support.realtime import close_code, duplex_client, raw_client, sdk_client
 from tests.support.server import serve, wait_until
 from tests.support.speech_stream import BAD_FRAMES, dial, of, stream
-from tests.support.stress import MODELS, ask_to_read, assert_answers
+from tests.support.stress import MODELS, array_bytes, ask_to_read, assert_answers
 
-pytestmark = [pytest.mark.full_model, pytest.mark.cpu, pytest.mark.timeout(1800)]
+pytestmark = [
+    pytest.mark.core_model,
+    pytest.mark.full_model,
+    pytest.mark.cpu,
+    pytest.mark.timeout(1800),
+]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LIMITS = Limits(
@@ -50,6 +63,11 @@ def served(request):
     options = ModelOptions(platform="cpu", max_sessions=4, **MODELS[request.param])
     with closing(load_model(options)) as model, serve(model, LIMITS) as served:
         yield served
+
+
+@pytest.fixture
+def is_long(run_level):
+    return run_level == "full_model"
 
 
 @pytest.fixture(scope="module")
@@ -72,12 +90,11 @@ async def healthy(served, caplog):
 
 
 @beside_a_healthy_session
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("connect", [sdk_client, duplex_client])
-async def test_random_events(served, speech, connect, seed):
+@pytest.mark.parametrize(("connect", "seed"), [(sdk_client, 0), (duplex_client, 1)])
+async def test_random_events(served, speech, connect, seed, is_long):
     chance = random.Random(seed)
     async with connect(served) as client:
-        for _ in range(60):
+        for _ in range(150 if is_long else 25):
             await send_random_events(client, chance, speech)
             await asyncio.sleep(chance.choice([0, 0, 0.05, 0.5]))
         # A duplex model ends its turn only as time passes, and time is audio.
@@ -87,9 +104,9 @@ async def test_random_events(served, speech, connect, seed):
 
 
 @beside_a_healthy_session
-async def test_a_thousand_dropped_connections(served):
+async def test_dropped_connections(served, is_long):
     chance = random.Random(0)
-    for _ in range(1000):
+    for _ in range(1000 if is_long else 40):
         await connect_and_drop(served, chance)
 
 
@@ -129,6 +146,26 @@ async def test_a_flood_of_http_speech(served, healthy):
         assert answers == {(200, None), (429, "1")}
         assert health.status_code == 200
         assert (await http.post("/v1/audio/speech", json=HI)).status_code == 200
+
+
+async def test_long_use_leaves_no_audio_behind_and_no_drift(served, healthy, monkeypatch):
+    """The short form of test_lifetime.py's soak. It counts what is held, and times nothing."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    soak = importlib.import_module("soak")
+    if served.service.model.capabilities.decides_to_listen:  # its context must fill, and slide
+        monkeypatch.setattr(served.service.model.stages, "max_context", MIN_CONTEXT)
+    async with Realtime.connect(served.url, soak.SESSION, duplex=True) as session:
+        caller, held_bytes = soak.Caller(session), []
+        for requests in 1, 8:  # the first round fills what is kept on purpose
+            for _ in range(2):
+                await caller.cycle()
+            for _ in range(requests):
+                assert served.http.post("/v1/audio/speech", json=HI).raise_for_status().content
+            await assert_answers(healthy)
+            held_bytes.append(array_bytes())
+        assert await caller.drift_ms() <= soak.MAX_DRIFT_MS
+    heard_bytes = 2 * soak.CYCLE_S * INPUT_RATE_HZ * np.float32().nbytes
+    assert held_bytes[1] - held_bytes[0] < heard_bytes / 10
 
 
 async def test_a_reader_that_is_slow_and_then_stops(served, healthy, monkeypatch):
@@ -229,6 +266,7 @@ async def test_idle_clients(served, healthy, monkeypatch):
         assert b" 408 " in await trickling.readline()
 
 
+@cache
 def odd_files():
     """By name: the file, its seconds of audio if it has any, and whether it can be a voice."""
     wav = saved(tone(2))

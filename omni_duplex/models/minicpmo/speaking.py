@@ -75,11 +75,11 @@ class Turn:
         """Wait for memory. False if `stop_waiting` came first."""
         while lease := await self._claim:
             voice = lease.voice
-            if voice.carried is None and not lease.has_ended:
-                with lease.until_ended():
+            if voice.carried is None and not lease.was_taken:
+                with lease.until_taken():
                     prepare = partial(self._prepare_voice, lease, self._delivery.voice)
                     await self._stages.scheduler.call(prepare, deadline_s)
-            if lease.has_ended:
+            if lease.was_taken:
                 self._claim = self._ask(is_new=False)
                 continue
             assert voice.carried is not None
@@ -158,9 +158,9 @@ class Turn:
         self, step: Callable[[], Awaitable[_Result]], deadline_s: float
     ) -> _Result:
         while True:
-            if self._lease.has_ended:
+            if self._lease.was_taken:
                 await self.begin(deadline_s)
-            with self._lease.until_ended():
+            with self._lease.until_taken():
                 return await step()
 
     def _prepare_voice(self, lease: Lease, prompt: VoicePrompt) -> None:

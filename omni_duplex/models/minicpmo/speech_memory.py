@@ -62,18 +62,18 @@ class Lease:
     slots: Ints
     talker_pages: Ints
     rank: Rank
-    has_ended: bool = False
+    was_taken: bool = False  # by a more urgent turn
     user: asyncio.Task[Any] | None = None
 
     @contextmanager
-    def until_ended(self) -> Iterator[None]:
+    def until_taken(self) -> Iterator[None]:
         """If the memory is taken, the block stops early and its waiting step is dropped."""
         task = self.user = asyncio.current_task()
         assert task is not None
         try:
             yield
         except asyncio.CancelledError:
-            if not self.has_ended or task.uncancel():  # someone else has cancelled it
+            if not self.was_taken or task.uncancel():  # someone else has cancelled it
                 raise
         finally:
             self.user = None
@@ -122,7 +122,7 @@ class SpeechMemory:
     def release(self, granted: asyncio.Future[Lease | None]) -> None:
         if not granted.done():
             granted.set_result(None)
-        elif not granted.cancelled() and (lease := granted.result()) and not lease.has_ended:
+        elif not granted.cancelled() and (lease := granted.result()) and not lease.was_taken:
             self._end(lease)
         self._grant()
 
@@ -152,13 +152,13 @@ class SpeechMemory:
         if lease is None or lease.rank <= rank:
             return False
         self._end(lease)
+        lease.was_taken = True
         # At once, or its step could share a batch with the next owner's. One under way ends first.
         if lease.user:
             lease.user.cancel()
         return True
 
     def _end(self, lease: Lease) -> None:
-        lease.has_ended = True
         lease.voice.users -= 1
         self._leases.remove(lease)
         self._slots.give_back(lease.slots)

@@ -90,7 +90,7 @@ async def test_a_flood_of_text_to_speech_leaves_a_session_its_turn_and_its_voice
         assert len(granted) > 1
         assert "kept" in memory._voices
         assert len(audio_in(await unit(talk)))
-        assert not any(claim.result().has_ended for claim in granted)
+        assert not any(claim.result().was_taken for claim in granted)
         for claim in waiting, *granted:
             memory.release(claim)
 
@@ -104,7 +104,7 @@ async def test_sessions_do_not_wait_for_readers_that_came_first(model, rank, tal
         for index in range(SESSIONS):
             talk = await stack.enter_async_context(opened(model, in_a_voice_of_its_own(str(index))))
             assert len(audio_in(await unit(talk)))
-    assert not stalled[0].result().has_ended
+    assert not stalled[0].result().was_taken
     for claim in reversed(stalled):
         memory.release(claim)
 
@@ -115,9 +115,9 @@ async def test_a_growing_turn_takes_a_readers_pages_but_no_other_turns(model):
     claims = [memory.claim(voice, Rank.SPARE_READING, half), *map(memory.claim, [voice] * 2)]
     reader, first, second = (claim.result() for claim in claims)
     assert memory.grow_talker(first, half)
-    assert reader.has_ended
+    assert reader.was_taken
     assert not memory.grow_talker(second, half)
-    assert not first.has_ended
+    assert not first.was_taken
     for claim in claims:
         memory.release(claim)
 
@@ -149,11 +149,24 @@ async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(model,
     assert losses > 4
 
 
+async def until_in_use(memory):
+    while not any(lease.user for lease in memory._leases):  # noqa: ASYNC110 - nothing announces it
+        await asyncio.sleep(0)
+
+
+async def test_a_session_that_leaves_in_mid_step_ends(model):
+    talk = await model.open(READS)
+    talk.respond(ResponseRequest("wanted", READS, ()))
+    await until_in_use(model.stages.speech.memory)
+    tasks = set(talk._tasks)
+    await asyncio.wait_for(talk.close(), 20)
+    assert all(task.cancelled() for task in tasks)
+
+
 async def test_a_reader_that_is_cancelled_as_it_loses_its_memory_ends(model):
     memory = model.stages.speech.memory
     reading = asyncio.create_task(read_through(model))
-    while not any(lease.user for lease in memory._leases):  # noqa: ASYNC110 - nothing announces it
-        await asyncio.sleep(0)
+    await until_in_use(memory)
     assert memory._take_from_below(Rank.DUPLEX)
     reading.cancel()
     with pytest.raises(asyncio.CancelledError):
