@@ -25,6 +25,7 @@ SPEECH_FILE = Path(bench.__file__).parent / "data/speech.flac"
 HTTP_CALLERS = 96  # half as many again as the default limit
 SPEECH_STREAMS = 64
 RETRY_S = 1
+HEAD_START_S = 3
 TIMEOUT_S = 600
 TEXTS = (
     "Hi there.",
@@ -61,6 +62,10 @@ class Flood:
             await self._post("/v1/audio/speech", json=self._speech_request())
 
         await self._repeat(post, HTTP_CALLERS)
+
+    async def speech_first(self) -> None:
+        """It has a head start, and so holds what it can before the sessions open."""
+        await self.speech()
 
     async def streams(self) -> None:
         async def read_aloud() -> None:
@@ -162,11 +167,17 @@ async def wait_for_load(http: httpx.AsyncClient, sessions: int) -> None:
 async def _flood(name: str, target: Target, sessions: int, parent: Connection) -> None:
     async with target.http(TIMEOUT_S) as http, asyncio.TaskGroup() as group:
         flood = Flood(target, sessions, http)
+
+        async def begin() -> None:
+            if name != "speech_first":
+                await wait_for_load(http, sessions)
+                await asyncio.sleep(1)  # the last of them is still opening
+            group.create_task(flood.watch_health())
+            await getattr(flood, name)()
+
+        group.create_task(begin())
+        await asyncio.sleep(HEAD_START_S if name == "speech_first" else 0)
         parent.send("ready")
-        await wait_for_load(http, sessions)
-        await asyncio.sleep(1)  # the last of them is still opening
-        group.create_task(getattr(flood, name)())
-        group.create_task(flood.watch_health())
         await asyncio.to_thread(parent.recv)
         parent.send({**flood.outcomes, "slowest_health_ms": round(1000 * flood.slowest_health_s)})
 
@@ -177,7 +188,7 @@ def _run(name: str, target: Target, sessions: int, parent: Connection) -> None:
 
 @asynccontextmanager
 async def flooding(name: str, target: Target, sessions: int) -> AsyncIterator[dict[str, int]]:
-    """It begins once `sessions` are open. After the block, the dict says how it fared."""
+    """Most begin once `sessions` are open. After the block, the dict says how it fared."""
     context = multiprocessing.get_context("spawn")
     child, parent = context.Pipe()
     process = context.Process(target=_run, args=(name, target, sessions, parent))

@@ -36,6 +36,7 @@ from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 FLOODS = {
     "newcomers": None,
     "speech": None,
+    "speech_first": None,
     "streams": None,
     "voices": "clones_voices",
     "uploads": "transcribes",
