@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import gc
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from ray.serve.metrics import Gauge
 
 from omni_duplex.core.errors import SetupError
 from omni_duplex.entrypoints.app import create_app
+from omni_duplex.entrypoints.collector import settle_collector
 from omni_duplex.entrypoints.deployment import load_deployment
 from omni_duplex.entrypoints.guards import Access
 from omni_duplex.entrypoints.service import Service
@@ -101,9 +101,7 @@ class Replica:
         self._service = Service(model, deployment.limits)
         self._access = Access(deployment.api_key, deployment.allowed_origins)
         self._exporting = asyncio.create_task(_export(self._service.metrics.registry))
-        # A full collection would otherwise walk every loaded object, stalling all sessions.
-        gc.collect()
-        gc.freeze()
+        settle_collector()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._service, self._access)

@@ -4,12 +4,14 @@ Each test has a short form, and a long one at `--run-level=full_model`.
 """
 
 import asyncio
+import gc
 import importlib
 import json
 import logging
 import random
 import socket
 import struct
+import weakref
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -104,10 +106,23 @@ async def test_random_events(served, speech, connect, seed, is_long):
 
 
 @beside_a_healthy_session
-async def test_dropped_connections(served, is_long):
-    chance = random.Random(0)
+async def test_dropped_connections_are_freed_at_once(served, is_long, monkeypatch, request):
+    """Left to the garbage collector, they would hold their memory and then stall every session."""
+    chance, model, held = random.Random(0), served.service.model, weakref.WeakSet()
+    open_conversation = model.open
+
+    async def open_and_note(settings):
+        held.add(conversation := await open_conversation(settings))
+        return conversation
+
+    monkeypatch.setattr(model, "open", open_and_note)
+    request.addfinalizer(gc.enable)
+    gc.disable()
     for _ in range(1000 if is_long else 40):
         await connect_and_drop(served, chance)
+    async with sdk_client(served):
+        assert held
+    await asyncio.to_thread(wait_until, lambda: not held, 60)
 
 
 @beside_a_healthy_session

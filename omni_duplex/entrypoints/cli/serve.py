@@ -9,6 +9,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
 from contextlib import closing
 
 from omni_duplex.entrypoints.cli.flags import add_flags, add_limit_flags, deployment_of
+from omni_duplex.entrypoints.collector import settle_collector
 from omni_duplex.entrypoints.deployment import Deployment
 from omni_duplex.models import load_model
 from omni_duplex.platforms.torch_import import import_torch
@@ -60,9 +61,7 @@ def _run(arguments: Namespace) -> int:
         with closing(model):
             access = Access(deployment.api_key, deployment.allowed_origins)
             server = Server(Service(model, deployment.limits), access)
-            # A full collection would otherwise walk every loaded object, stalling all sessions.
-            gc.collect()
-            gc.freeze()
+            settle_collector()
             server.run([listener])
             gc.unfreeze()  # or native libraries report their objects as leaked at exit
     return 0

@@ -53,50 +53,25 @@ def _text_to_read(settings: Settings, items: tuple[Item, ...] | None) -> ReadAlo
 
 
 class Commands:
-    def __init__(
-        self,
-        session_id: str,
-        session: Session,
-        config: Config,
-        outbox: Outbox,
-        close: Callable[[], None],
-    ) -> None:
+    def __init__(self, session_id: str, session: Session, config: Config, outbox: Outbox) -> None:
         self.config = config
+        self.asks_to_close = False
         self._session_id = session_id
         self._session = session
         self._outbox = outbox
-        self._close = close
         self._narrator = Narrator(outbox, config.dialect, config.service.metrics)
         self._microphone = Microphone(config.input_format.rate_hz)
         self._speech_hint: bool | None = None  # of the last append, for the resampler's tail
         self._unjudged_items: set[str] = set()  # committed; answered if they turn out to be words
         self._logged_warnings: set[str] = set()
-        self._handlers: dict[str, Callable[[Json], Awaitable[None]]] = {
-            "session.update": self._update,
-            "input_audio_buffer.append": self._append,
-            "input_audio_buffer.commit": self._commit,
-            "input_audio_buffer.clear": self._clear,
-            "conversation.item.create": self._create_item,
-            "conversation.item.retrieve": self._retrieve_item,
-            "conversation.item.delete": self._delete_item,
-            "conversation.item.truncate": self._truncate_item,
-            "response.create": self._create_response,
-            "response.cancel": self._cancel_response,
-        }
-        if config.dialect is Dialect.DUPLEX:
-            self._handlers |= {
-                "playback.ack": self._acknowledge_playback,
-                "session.event_ack": self._acknowledge_event,
-                "session.heartbeat": self._heartbeat,
-                "session.close": self._close_session,
-            }
+        self._handlers = _DUPLEX_HANDLERS if config.dialect is Dialect.DUPLEX else _HANDLERS
 
     async def handle(self, event: Json) -> None:
         kind = event.get("type")
         if not isinstance(kind, str):
             raise Refused("invalid_event", "An event needs a string as its type.", "type")
         if kind in self._handlers:
-            await self._handlers[kind](event)
+            await self._handlers[kind](self, event)
         elif kind == "session.resume":
             message = "session.resume is the first message of a socket with duplex=1&autostart=0."
             raise Refused("unsupported_session_resume", message, "type")
@@ -293,4 +268,25 @@ class Commands:
         self._outbox.put({"type": "session.heartbeat_ack", "session_id": self._session_id})
 
     async def _close_session(self, _: Json) -> None:
-        self._close()
+        self.asks_to_close = True
+
+
+# Unbound, since a reference cycle would keep a closed session's memory until a full collection.
+_HANDLERS: dict[str, Callable[[Commands, Json], Awaitable[None]]] = {
+    "session.update": Commands._update,
+    "input_audio_buffer.append": Commands._append,
+    "input_audio_buffer.commit": Commands._commit,
+    "input_audio_buffer.clear": Commands._clear,
+    "conversation.item.create": Commands._create_item,
+    "conversation.item.retrieve": Commands._retrieve_item,
+    "conversation.item.delete": Commands._delete_item,
+    "conversation.item.truncate": Commands._truncate_item,
+    "response.create": Commands._create_response,
+    "response.cancel": Commands._cancel_response,
+}
+_DUPLEX_HANDLERS = _HANDLERS | {
+    "playback.ack": Commands._acknowledge_playback,
+    "session.event_ack": Commands._acknowledge_event,
+    "session.heartbeat": Commands._heartbeat,
+    "session.close": Commands._close_session,
+}

@@ -159,12 +159,7 @@ class Config:
         try:
             options = Options.model_validate(values)
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            name = str(first["loc"][0])
-            refusal = invalid_field(first, [changes[name][0], *first["loc"][1:]])
-            if name.startswith(_WINDOW_PREFIXES):
-                refusal.code = "invalid_sliding_window_config"
-            raise refusal from None
+            raise _refusal_of(error, changes) from None
         config = replace(self, options=options)
         config._check({name: path for name, (path, _) in changes.items()})
         if "voice" not in changes:
@@ -250,3 +245,12 @@ def _window(options: Options) -> core.BasicWindow | core.ContextWindow | None:
                 options.context_max_units, options.context_previous_max_tokens
             )
     return None
+
+
+def _refusal_of(error: ValidationError, changes: Mapping[str, tuple[str, Any]]) -> Refused:
+    first = error.errors(include_input=False)[0]
+    name = str(first["loc"][0])
+    refusal = invalid_field(first, [changes[name][0], *first["loc"][1:]])
+    if name.startswith(_WINDOW_PREFIXES):
+        refusal.code = "invalid_sliding_window_config"
+    return refusal

@@ -63,9 +63,7 @@ class LiveSession:
         self._conversation = conversation
         self._slot = slot
         self._session = Session(conversation, config.settings, self._limits.max_input_buffer_s)
-        self.commands = Commands(
-            self.id, self._session, config, self.outbox, lambda: self.end(CLOSED)
-        )
+        self.commands = Commands(self.id, self._session, config, self.outbox)
         self._opened_s = self._last_traffic_s = time.monotonic()
         self._sending_since_s: float | None = None
         self._ending = asyncio.Event()
@@ -159,6 +157,8 @@ class LiveSession:
                         error_event(refusal, self._service.metrics, event.get("event_id"))
                     )
                 self._last_traffic_s = time.monotonic()
+                if self.commands.asks_to_close:
+                    self.end(CLOSED)
         except WebSocketDisconnect as closed:
             if closed.code in _DELIBERATE_CLOSE_CODES:
                 self.end(DISCONNECTED)

@@ -154,6 +154,10 @@ class CascadeConversation:
         if not self._tasks:
             return
         tasks, self._tasks = self._tasks, set()
+        # An ended task's traceback leads back here, and a cycle would wait for a full collection.
+        self._hearing.tasks.clear()
+        self._responses.clear()
+        self._preparing = None
         for task in tasks:
             task.cancel()
         try:

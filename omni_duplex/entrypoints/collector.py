@@ -1,0 +1,14 @@
+"""Keeps Python's garbage collector, which stops every session while it runs, short and rare."""
+
+import gc
+
+# A full collection of a full card's sessions takes about 0.1 s. They leave no cycles behind, so
+# it can wait until the process has gained 750,000 objects, instead of the usual 70,000.
+_THRESHOLDS = 5000, 2, 50
+
+
+def settle_collector() -> None:
+    """Call it once the model is loaded. What exists by then is never walked again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
