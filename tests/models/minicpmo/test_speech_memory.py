@@ -128,10 +128,15 @@ async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(model,
     monkeypatch.setattr(speaking, "MAX_CUES", 40)
     submit = model.stages.scheduler.submit
 
+    def spoil_the_talkers_cache():
+        for layer in model.stages.speech.talker.pool.layers:
+            layer.values.add_(100)
+
     def take_it_and_spoil_it():
         nonlocal losses
-        losses += memory._take_from_below(Rank.DUPLEX)
-        memory._talker._free.reverse()  # so that the same pages do not come back
+        if memory._take_from_below(Rank.DUPLEX):
+            losses += 1
+            model.stages.scheduler.call_now(spoil_the_talkers_cache)
 
     async def submit_at_a_risk(*step):
         moment = chance.choice(["waiting", "running", "done", None, None, None])
