@@ -8,7 +8,7 @@ import multiprocessing
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -142,18 +142,23 @@ class Flood:
         frames = [json.dumps(event).encode() for event in events]
 
         async def read(client: Realtime) -> None:
-            while True:
-                await client.receive()
+            with suppress(ServerError):  # the sender meets it too
+                while True:
+                    await client.receive()
 
-        async with Realtime.connect(self._target.url, api_key=self._target.api_key) as client:
-            reading = asyncio.create_task(read(client))
-            try:
-                for frame in itertools.cycle(frames):
-                    await client.send_encoded(frame)
-                    self.outcomes["sent"] += 1
-                    await asyncio.sleep(0)
-            finally:
-                reading.cancel()
+        async def send() -> None:
+            async with Realtime.connect(self._target.url, api_key=self._target.api_key) as client:
+                reading = asyncio.create_task(read(client))
+                try:
+                    for frame in itertools.cycle(frames):
+                        await client.send_encoded(frame)
+                        self.outcomes["sent"] += 1
+                        await asyncio.sleep(0)
+                finally:
+                    reading.cancel()
+
+        # Its pings wait behind its own frames, so after a minute it may give up and reconnect.
+        await self._repeat(send, 1)
 
 
 async def wait_for_load(http: httpx.AsyncClient, sessions: int) -> None:
