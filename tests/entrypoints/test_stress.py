@@ -35,6 +35,7 @@ from omni_duplex.models.options import ModelOptions
 from tests.support.audio_files import data_url, saved, tone
 from tests.support.misbehaviour import (
     assert_each_response_ends_once,
+    bursts,
     connect_and_drop,
     send_random_events,
     speech_request,
@@ -92,11 +93,12 @@ async def healthy(served, caplog):
 
 
 @beside_a_healthy_session
-@pytest.mark.parametrize(("connect", "seed"), [(sdk_client, 0), (duplex_client, 1)])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("connect", [sdk_client, duplex_client])
 async def test_random_events(served, speech, connect, seed, is_long):
     chance = random.Random(seed)
     async with connect(served) as client:
-        for _ in range(150 if is_long else 25):
+        for _ in bursts(client, 150 if is_long else 25):
             await send_random_events(client, chance, speech)
             await asyncio.sleep(chance.choice([0, 0, 0.05, 0.5]))
         # A duplex model ends its turn only as time passes, and time is audio.

@@ -1,7 +1,11 @@
-"""Clients that misbehave, most of them at random from a seeded `random.Random`."""
+"""Clients that misbehave, most of them at random from a seeded `random.Random`.
+
+The number of draws never depends on the server, or its timing would change all that follows.
+"""
 
 import asyncio
 import base64
+import random
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 
@@ -11,14 +15,20 @@ from tests.support.realtime import of_type, raw_client
 
 QUIET = base64.b64encode(bytes(38_400)).decode()
 JUNK = [None, True, -1, 1e308, 10**30, "", "é", [], [None], {}, {"type": {}}]
+LEAST_RESPONSES = 10  # a run with fewer shows too little
+
+
+def _pick_recent(chance, ids):
+    recent = list(dict.fromkeys(ids))[-4:] or ["none"]
+    return recent[int(chance.random() * len(recent))]  # `choice` draws more or less by the length
 
 
 def _random_event(chance, log, speech):
     """A plausible event, about items and responses that the client has heard of."""
     pick = chance.choice
     speech = base64.b64encode(speech).decode()
-    item_id = pick([event["item"]["id"] for event in log[-60:] if "item" in event] or ["none"])
-    response_id = pick([None, *(event.get("response_id") for event in log[-20:])])
+    item_id = _pick_recent(chance, (event["item"]["id"] for event in log if "item" in event))
+    response_id = pick([None, _pick_recent(chance, _ids(log, "response.created"))])
     part = pick([{"type": "input_text", "text": "Hi"}, {"type": "input_audio", "audio": speech}])
     item = {"type": "message", "role": "user", "content": [part]}
     detection = pick([None, {"type": "semantic_vad"}, {"interrupt_response": pick([True, False])}])
@@ -68,28 +78,41 @@ def _ids(log, kind):
     return Counter(event["response"]["id"] for event in of_type(log, kind))
 
 
+def bursts(client, least):
+    """Count to `least`, and on until enough responses have ended: a slow model ends fewer."""
+    for index in range(20 * least):
+        if index >= least and len(_ids(client.log, "response.done")) >= LEAST_RESPONSES:
+            return
+        yield index
+    raise AssertionError(f"Too few responses ended: {_ids(client.log, 'response.done')}")
+
+
 async def send_random_events(client, chance, speech):
     """Send a burst, a fifth of it malformed, and read until the server has handled it all."""
     for _ in range(chance.randrange(12)):
         event = _random_event(chance, client.log, speech)
         if chance.random() < 0.2 and isinstance(bad := _spoiled(chance, event), dict):
             event = bad
-        await client.send(event.pop("type", None), **event)
+        await client.send(event.get("type"), **event)
     await _catch_up(client)
 
 
 async def assert_each_response_ends_once(client):
     while _ids(client.log, "response.created") - _ids(client.log, "response.done"):
-        await client.receive()
-    assert len(_ids(client.log, "response.done")) > 5
+        event = await client.receive()
+        # A duplex model may begin a turn on audio that was waiting, and would need more to end it.
+        if event["type"] == "response.created":
+            await client.send("response.cancel", response_id=event["response"]["id"])
+    assert len(_ids(client.log, "response.done")) >= LEAST_RESPONSES
     assert _ids(client.log, "response.done") == _ids(client.log, "response.created")
 
 
 async def connect_and_drop(served, chance):
     """Leave before the session opens, before the first audio or mid-response, politely or not."""
+    seed = chance.random()
     while True:
         try:
-            return await _connect_and_drop(served, chance)
+            return await _connect_and_drop(served, random.Random(seed))
         except ConnectionClosed as closed:
             # Clients that have left hold their slots until the model has opened their sessions.
             assert closed.rcvd and closed.rcvd.reason == "resource_exhausted"

@@ -7,7 +7,7 @@ import pytest
 
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.core.model import Capabilities
-from tests.support.misbehaviour import assert_each_response_ends_once, send_random_events
+from tests.support.misbehaviour import assert_each_response_ends_once, bursts, send_random_events
 from tests.support.realtime import duplex_client, sdk_client
 from tests.support.scripted import tone
 
@@ -22,7 +22,7 @@ async def test_random_events(scripted, model, connect, seed, caplog):
     chance = random.Random(seed)
     model.capabilities = Capabilities(seed % 2 == 1, calls_tools=True, transcribes=True)
     async with connect(scripted) as client:
-        for _ in range(60):
+        for _ in bursts(client, 60):
             if chance.random() < 0.5:
                 model.may_finish.clear()
             await send_random_events(client, chance, SPEECH)
