@@ -13,12 +13,20 @@ async def first_of(*work: Coroutine[Any, Any, _Result]) -> _Result:
     """The outcome of whichever ends first. The others have stopped by the time this returns."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
     finally:
+        await _stop(tasks)
+
+
+async def _stop(tasks: list[asyncio.Task[_Result]]) -> None:
+    try:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    return next(task for task in tasks if task in done).result()
+    finally:
+        # An error's traceback holds this list, and its task holds the error: a cycle, with audio.
+        tasks.clear()
 
 
 async def client_left(receive: Receive) -> None:

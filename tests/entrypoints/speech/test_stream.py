@@ -1,6 +1,7 @@
 """The speech-stream socket."""
 
 import base64
+import gc
 import io
 import random
 import subprocess
@@ -13,6 +14,7 @@ import httpx
 import pytest
 
 from omni_duplex.entrypoints.limits import Limits
+from omni_duplex.entrypoints.speech.stream import _Stream
 from tests.support.server import serve, wait_until
 from tests.support.speech_stream import BAD_FRAMES, dial, kinds, of, padded, stream
 
@@ -225,8 +227,14 @@ def test_streams_past_the_limit_are_refused(probe):
         assert "binary" in kinds(admitted.until("session.done"))
 
 
-def test_dropped_connections_leave_nothing_behind(probed, probe, caplog):
+def test_dropped_connections_leave_nothing_behind(probed, probe, caplog, request):
+    def streams_in_memory():
+        return sum(type(each) is _Stream for each in gc.get_objects())
+
     chance, baseline = random.Random(0), probed.task_count()
+    gc.collect()
+    request.addfinalizer(gc.enable)
+    gc.disable()  # they hold unsent audio, which must not wait for the collector
     for _ in range(100):
         with stream(probed, split_granularity="sentence", **PCM_PIECES) as client:
             client.send("input.text", text=chance.choice(["Stuck. ", "I hang. ", "Go on. " * 99]))
@@ -235,6 +243,7 @@ def test_dropped_connections_leave_nothing_behind(probed, probe, caplog):
                 client.socket.socket.shutdown(2)
     wait_until(lambda: probe.running == 0 and probed.task_count() == baseline)
     assert probed.metric(ACTIVE) == 0
+    wait_until(lambda: not streams_in_memory())
     assert not [each for each in caplog.records if each.name.startswith(("uvicorn", "asyncio"))]
 
 
