@@ -19,6 +19,8 @@ STOP_TIMEOUT_S = 15.0
 POLL_S = 0.25
 FIRST_RESTART_DELAY_S = 1.0
 MAX_RESTART_DELAY_S = 60.0
+# Waits on a pipe that only the server holds. If the server is killed, it kills the group $0.
+_LIFELINE = ("/bin/sh", "-c", 'read nothing; kill -s KILL -- "-$0"')
 
 
 class SupervisedChild:
@@ -61,6 +63,9 @@ class SupervisedChild:
         # In a group of its own: Ctrl-C must not kill it while sessions drain, and its workers
         # have to end with it.
         process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._lifeline = subprocess.Popen(
+            [*_LIFELINE, str(process.pid)], stdin=subprocess.PIPE, start_new_session=True
+        )
         logger.info("Started %s as process %d", self._command[0], process.pid)
         return process
 
@@ -102,4 +107,6 @@ class SupervisedChild:
             self._process.wait(STOP_TIMEOUT_S)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._lifeline.kill()
+        self._lifeline.communicate()
         self._process.wait()

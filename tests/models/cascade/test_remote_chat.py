@@ -1,8 +1,9 @@
 import asyncio
 import os
 import signal
+import subprocess
 import sys
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 
 import httpx
 import psutil
@@ -170,6 +171,30 @@ def test_a_child_is_awaited_restarted_and_stopped(monkeypatch):
         with pytest.raises(SetupError, match="already answers"):
             SupervisedChild(command, upstream.answers)
     assert not psutil.pid_exists(second)
+
+
+def test_a_child_and_its_workers_do_not_outlive_a_server_that_is_killed():
+    port = unused_port()
+    upstream = Upstream(f"http://127.0.0.1:{port}", None)
+    with_a_worker = ["sh", "-c", '"$@" & wait', "-", sys.executable, "-P", fake.__file__, str(port)]
+    script = f"""if True:
+        from {child.__name__} import SupervisedChild
+        SupervisedChild({with_a_worker}, iter([False, True]).__next__)
+        print(flush=True)
+        input()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as server:
+        server.stdout.readline()
+        wait_until(upstream.answers)
+        started = psutil.Process(server.pid).children(recursive=True)
+        server.kill()
+    try:
+        wait_until(lambda: not upstream.answers())
+    finally:
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.mark.parametrize(
