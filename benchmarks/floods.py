@@ -25,7 +25,7 @@ SPEECH_FILE = Path(bench.__file__).parent / "data/speech.flac"
 HTTP_CALLERS = 96  # half as many again as the default limit
 SPEECH_STREAMS = 64
 RETRY_S = 1
-HEAD_START_S = 3
+HEAD_STARTS_S = {"speech_first": 3}  # the others wait for the sessions to open
 TIMEOUT_S = 600
 TEXTS = (
     "Hi there.",
@@ -171,17 +171,17 @@ async def wait_for_load(http: httpx.AsyncClient, sessions: int) -> None:
 
 async def _flood(name: str, target: Target, sessions: int, parent: Connection) -> None:
     async with target.http(TIMEOUT_S) as http, asyncio.TaskGroup() as group:
-        flood = Flood(target, sessions, http)
+        flood, head_start_s = Flood(target, sessions, http), HEAD_STARTS_S.get(name, 0)
 
         async def begin() -> None:
-            if name != "speech_first":
+            if not head_start_s:
                 await wait_for_load(http, sessions)
                 await asyncio.sleep(1)  # the last of them is still opening
             group.create_task(flood.watch_health())
             await getattr(flood, name)()
 
         group.create_task(begin())
-        await asyncio.sleep(HEAD_START_S if name == "speech_first" else 0)
+        await asyncio.sleep(head_start_s)
         parent.send("ready")
         await asyncio.to_thread(parent.recv)
         parent.send({**flood.outcomes, "slowest_health_ms": round(1000 * flood.slowest_health_s)})

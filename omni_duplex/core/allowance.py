@@ -13,9 +13,9 @@ class Allowance:
         """Even if that leaves a debt."""
         self._full_at_s = max(self._full_at_s, now_s) + amount / self._rate_per_s
 
-    def take(self, amount: float, now_s: float, max_wait_s: float = 0) -> bool:
-        """Spend, unless there is already more debt than `max_wait_s` pays."""
-        if is_allowed := self.wait_s(now_s) <= max_wait_s:
+    def take(self, amount: float, now_s: float) -> bool:
+        """Spend, unless there is a debt already."""
+        if is_allowed := not self.wait_s(now_s):
             self.spend(amount, now_s)
         return is_allowed
 

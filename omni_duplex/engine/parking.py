@@ -7,13 +7,13 @@ beside the batches, in the order asked for; so no page is written before it has 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from omni_duplex.engine.pages import Ints, PagePool
-from omni_duplex.engine.precedence import is_spare
+from omni_duplex.engine.precedence import SpareLimit
 from omni_duplex.engine.scheduler import Scheduler
 
 _BLOCK_BYTES = 1 << 30  # torch rounds each pinned allocation up to a power of two
@@ -33,7 +33,7 @@ class Parking:
         self._pool = pool
         self._copier = ThreadPoolExecutor(1, "parking", initializer=platform.bind_thread)
         self._has_room = asyncio.Condition()
-        self._spare_visits = asyncio.Semaphore(_SPARE_VISITORS)
+        self._spare_visits = SpareLimit(_SPARE_VISITORS)
         self._returns: set[asyncio.Task[None]] = set()
         self._free: list[Sequence[Tensor]] = []
         page, page_count = pool.whole_pages[0], pool.pages_for(tokens)
@@ -51,8 +51,7 @@ class Parking:
     @asynccontextmanager
     async def visit(self, parked: Parked, cached: int, added: int) -> AsyncIterator[Ints]:
         """Pages that hold the `cached` tokens. The caller's step adds more, and waits for it."""
-        turn = self._spare_visits if is_spare() else nullcontext()
-        async with turn, self._visit(parked, cached, added) as pages:
+        async with self._spare_visits.place(), self._visit(parked, cached, added) as pages:
             yield pages
 
     def close(self) -> None:

@@ -4,12 +4,19 @@ The scheduler and the worker threads read here which kind the calling task is do
 session is busy is one fact for the process, since all its threads share the same cores.
 """
 
+import asyncio
 import math
 import os
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import AbstractContextManager, aclosing, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    aclosing,
+    contextmanager,
+    nullcontext,
+)
 from contextvars import ContextVar
 from functools import cache
 from typing import ClassVar, NamedTuple, TypeVar
@@ -85,6 +92,16 @@ async def in_spare_time(items: AsyncGenerator[_Item, None]) -> AsyncGenerator[_I
             if item is None:
                 return
             yield item
+
+
+class SpareLimit:
+    """Lets only so many spare jobs in at once. A session's job never waits for it."""
+
+    def __init__(self, jobs: int) -> None:
+        self._places = asyncio.Semaphore(jobs)
+
+    def place(self) -> AbstractAsyncContextManager[None]:
+        return self._places if is_spare() else nullcontext()
 
 
 class Precedence:

@@ -4,12 +4,10 @@ Whisper was trained on 30 s windows, and most turns are far shorter. A turn is f
 window that just fits it, and again through the full one only if that reading looks wrong.
 """
 
-import asyncio
 import re
 import time
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,7 +21,7 @@ from omni_duplex.core.errors import Refused, SetupError
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import Transcription
 from omni_duplex.engine.hub import fetch
-from omni_duplex.engine.precedence import is_spare
+from omni_duplex.engine.precedence import SpareLimit
 from omni_duplex.engine.scheduler import Scheduler
 
 FULL_WINDOW_S = 30
@@ -129,7 +127,7 @@ class Transcriber:
         """Load and warm up the Whisper checkpoint `name`, a hub id or a folder."""
         folder = fetch(name, ["*.json", "merges.txt", *([] if dummy else ["model*.safetensors"])])
         self._scheduler = scheduler
-        self._spare_turns = asyncio.Semaphore(SPARE_WINDOWS_AT_ONCE)
+        self._spare_windows = SpareLimit(SPARE_WINDOWS_AT_ONCE)
         self._device, self._dtype = scheduler.platform.device, scheduler.platform.dtype
         library: Any = transformers
         try:
@@ -171,7 +169,7 @@ class Transcriber:
         texts = []
         for piece in _windows(samples):
             if len(piece) >= MIN_SAMPLES and piece.any():
-                async with self._spare_turns if is_spare() else nullcontext():
+                async with self._spare_windows.place():
                     steps = self._transcribe_window(piece, options)
                     texts.append(await self._run(steps, time.monotonic() + patience_s))
         return "".join(texts).strip()

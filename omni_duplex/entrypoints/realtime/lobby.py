@@ -147,8 +147,10 @@ class Lobby:
     async def _turn_away(
         self, websocket: WebSocket, refusal: Refused, event: Json | None = None
     ) -> None:
-        delay_s = min(self._refusals.wait_s(time.monotonic()), _MAX_REFUSAL_DELAY_S)
-        self._refusals.take(1, time.monotonic(), _MAX_REFUSAL_DELAY_S)
-        await asyncio.sleep(delay_s)
+        now_s = time.monotonic()
+        delay_s = self._refusals.wait_s(now_s)
+        if delay_s < _MAX_REFUSAL_DELAY_S:  # more debt would only outlast the storm
+            self._refusals.spend(1, now_s)
+        await asyncio.sleep(min(delay_s, _MAX_REFUSAL_DELAY_S))
         await self._refuse(websocket, refusal, event or {})
         await close(websocket, _CLOSE_CODES.get(refusal.code, _POLICY_VIOLATION), refusal.code)

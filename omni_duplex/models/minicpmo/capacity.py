@@ -16,7 +16,8 @@ MOST_SESSIONS = 256
 SPEAKING_SHARE = 0.58  # of the sessions can speak at once: half, and a margin for chance
 _LEAST_SPEAKING_SHARE = 0.45  # when the operator fixes both the sessions and the context
 _VISITING_AUDIO_CACHES = 20  # a round's worth
-READING_CONTEXT = 2048  # of the Thinker, for a passage to read: the sessions have one, others one
+READING_CONTEXT = 2048  # of the Thinker, for a passage to read
+READING_TOKENS = 2 * READING_CONTEXT  # the sessions have one such context, and spare work one
 TALKER_TOKENS_PER_TURN = 256  # on average: a turn 8 s in
 _TYPICAL_VOICE_FRAMES = TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE
 TYPICAL_TURN_SLOTS = turn_slots(_TYPICAL_VOICE_FRAMES)
@@ -63,7 +64,7 @@ def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacit
     least_slots = MAX_VOICE_FRAMES + turn_slots(MAX_VOICE_FRAMES)
     least_talker_tokens = 2 * costs.talker_positions
     budget -= least_slots * costs.flow_slot + least_talker_tokens * costs.talker_token
-    budget -= 2 * READING_CONTEXT * costs.thinker_token + costs.audio_cache
+    budget -= READING_TOKENS * costs.thinker_token + costs.audio_cache
     audio_bytes = costs.audio_cache
     if options.host_cache:
         audio_bytes = 0

@@ -14,7 +14,7 @@ from omni_duplex.engine.pages import Ints, PageAllocator, PagePool, round_to_pag
 from omni_duplex.engine.parking import Parking
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.minicpmo.audio_encoder import AudioCache, AudioStage
-from omni_duplex.models.minicpmo.capacity import READING_CONTEXT, Capacity, Costs
+from omni_duplex.models.minicpmo.capacity import READING_CONTEXT, READING_TOKENS, Capacity, Costs
 from omni_duplex.models.minicpmo.code2wav import Code2WavStage
 from omni_duplex.models.minicpmo.config import Config
 from omni_duplex.models.minicpmo.networks import Networks
@@ -78,7 +78,7 @@ class Stages:
         self.max_context = capacity.context
 
         session_tokens = round_to_pages(capacity.context, platform.page_size)
-        thinker_tokens = sessions * session_tokens + 2 * READING_CONTEXT
+        thinker_tokens = sessions * session_tokens + READING_TOKENS
         self.thinker = FeedStage(
             "thinker",
             networks.thinker,
