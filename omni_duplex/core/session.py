@@ -40,7 +40,7 @@ class Session:
         self._input = InputBuffer()
         self._responses: dict[str, OpenResponse] = {}
         self._answer_owed = False  # a detected turn ended while a response was still playing
-        self._interrupted_id: str | None = None  # the client's own cancel may be on its way
+        self._interrupted_id: str | None = None  # the client's own cancels may be on their way
 
     @property
     def is_responding(self) -> bool:
@@ -153,10 +153,11 @@ class Session:
     def cancel_response(self, response_id: str | None = None) -> list[Event]:
         response_id = response_id or self.active_response_id or next(iter(self._responses), None)
         if self._interrupted_id and response_id in (None, self._interrupted_id):
-            self._interrupted_id = None
             return []
         if response_id is None or response_id not in self._responses:
-            raise Refused("response_cancel_not_active", "There is no such active response.")
+            # LiveKit takes this for an error unless it begins with these two words.
+            message = "Cancellation failed: no such response is in progress."
+            raise Refused("response_cancel_not_active", message)
         self._answer_owed = False
         return self._stop(Ended(response_id, Ending.CLIENT_CANCELLED))
 

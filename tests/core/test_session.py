@@ -77,12 +77,17 @@ def test_barge_in_ends_the_response_once_and_drops_its_late_output(session, conv
 
 
 @pytest.mark.parametrize("is_named", [False, True])
-def test_a_cancel_that_crosses_a_barge_in_is_taken_once(session, is_named):
+def test_cancels_that_cross_a_barge_in_are_taken_until_the_next_response(session, is_named):
     response_id, _ = speak(session, "Hello there.")
     session.append_audio(Heard(silence(16_000)))
     session.observe(outputs.SpeechBegan(0, 4_000))
-    assert session.cancel_response(response_id if is_named else None) == []
-    with pytest.raises(Refused, match="no such active response"):
+    for _ in range(2):  # as LiveKit sends them
+        assert session.cancel_response(response_id if is_named else None) == []
+    with pytest.raises(Refused, match="no such response"):
+        session.cancel_response("another")
+    session.create_response()
+    assert kinds(session.cancel_response()) == ["ResponseDone"]
+    with pytest.raises(Refused, match="no such response"):
         session.cancel_response()
 
 

@@ -113,7 +113,10 @@ async def test_cancel_ends_the_response_once(scripted, model):
         response = (await client.next("response.done"))["response"]
         assert response["status_details"]["reason"] == "client_cancelled"
         await client.send("response.cancel")
-        assert (await client.error())["code"] == "response_cancel_not_active"
+        error = await client.error()
+        # Pipecat knows by the code that this one is harmless, and LiveKit by the first words.
+        assert error["code"] == "response_cancel_not_active"
+        assert error["message"].startswith("Cancellation failed")
 
 
 async def test_a_commit_includes_the_resamplers_tail_and_starts_no_response(scripted, model):
