@@ -151,9 +151,9 @@ class Session:
         return self._begin(response)
 
     def cancel_response(self, response_id: str | None = None) -> list[Event]:
-        response_id = response_id or self.active_response_id or next(iter(self._responses), None)
-        if self._interrupted_id and response_id in (None, self._interrupted_id):
+        if self._interrupted_id and (not response_id or response_id == self._interrupted_id):
             return []
+        response_id = response_id or self.active_response_id or next(iter(self._responses), None)
         if response_id is None or response_id not in self._responses:
             # LiveKit takes this for an error unless it begins with these two words.
             message = "Cancellation failed: no such response is in progress."

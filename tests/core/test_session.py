@@ -91,6 +91,15 @@ def test_cancels_that_cross_a_barge_in_are_taken_until_the_next_response(session
         session.cancel_response()
 
 
+def test_a_cancel_that_crosses_a_barge_in_spares_an_out_of_band_response(session):
+    aside = session.create_response(out_of_band=True)[0].response.id
+    speak(session, "Hello there.")
+    session.append_audio(Heard(silence(16_000)))
+    session.observe(outputs.SpeechBegan(0, 4_000))
+    assert session.cancel_response() == []
+    assert kinds(session.cancel_response(aside)) == ["ResponseDone"]
+
+
 def test_a_turn_that_did_not_interrupt_is_answered_after_the_response(conversation):
     session = Session(
         conversation, Settings(turn_detection=TurnDetection(interrupt_response=False))
