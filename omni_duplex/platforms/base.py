@@ -35,6 +35,7 @@ class Platform(ABC):
     max_batch_tokens: ClassVar[int] = 1024  # longer prompts are prefilled in chunks
     max_spare_rows: ClassVar[int] = 16  # of text to speech in a batch that sessions may wait behind
     cache_memory_fraction: ClassVar[float] = 0.95  # of what is free once the weights are loaded
+    convolution_format: ClassVar[torch.memory_format] = torch.contiguous_format  # of 2-D weights
 
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
         self.dtype: torch.dtype = self.default_dtype if dtype == "auto" else getattr(torch, dtype)

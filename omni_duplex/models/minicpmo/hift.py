@@ -15,6 +15,7 @@ from torch.nn import functional
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import MEL_BINS
+from omni_duplex.platforms.base import Platform
 
 FRAME_SAMPLES = 480
 HARMONICS = 9
@@ -39,12 +40,19 @@ def _masked(x: Tensor, lengths: Tensor) -> Tensor:
 
 
 class _Convolution:
-    """Over [B, T, C], run as a channels-last 2-D convolution so that nothing is transposed."""
+    """Over [B, T, C], run as a 2-D convolution: with channels last, nothing is transposed."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor, stride: int = 1, dilation: int = 1, *, up: bool = False
+        self,
+        platform: Platform,
+        weight: Tensor,
+        bias: Tensor,
+        stride: int = 1,
+        dilation: int = 1,
+        *,
+        up: bool = False,
     ) -> None:
-        self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+        self._weight = weight[:, :, None].contiguous(memory_format=platform.convolution_format)
         self._bias = bias
         self._up = up
         reach = dilation * (weight.shape[2] - 1) + 1
@@ -59,7 +67,7 @@ class _Convolution:
         cls, weights: Weights, inputs: int, outputs: int, size: int, dilation: int = 1
     ) -> "_Convolution":
         weight = weights.weight_normed(outputs, inputs, size)
-        return cls(weight, weights.get("bias", outputs), dilation=dilation)
+        return cls(weights.platform, weight, weights.get("bias", outputs), dilation=dilation)
 
     def __call__(self, x: Tensor) -> Tensor:
         convolve = functional.conv_transpose2d if self._up else functional.conv2d
@@ -95,11 +103,11 @@ class _Level:
         (self.rate, size), width = _UPSAMPLING[index], inputs // 2
         up, down = weights / "ups" / index, weights / "source_downs" / index
         weight = up.weight_normed(inputs, width, size)
-        self.upsample = _Convolution(weight, up.get("bias", width), self.rate, up=True)
+        self.upsample = _Convolution(up.platform, weight, up.get("bias", width), self.rate, up=True)
         stride = math.prod(rate for rate, _ in _UPSAMPLING[index + 1 :])
         weight = down.get("weight", width, 2 * _BINS, 2 * stride if stride > 1 else 1)
         weight = functional.pad(weight, (0, 0, 0, _SPECTRUM_CHANNELS - 2 * _BINS))
-        self.source_down = _Convolution(weight, down.get("bias", width), stride)
+        self.source_down = _Convolution(down.platform, weight, down.get("bias", width), stride)
         self.source = _Residuals(
             weights / "source_resblocks" / index, width, _SOURCE_KERNELS[index]
         )
@@ -128,8 +136,9 @@ class HiFT:
         self._levels = [_Level(weights, index, widths.generator >> index) for index in range(3)]
         post, spare = weights / "conv_post", _SPECTRUM_CHANNELS - 2 * _BINS
         weight = post.weight_normed(2 * _BINS, widths.generator >> 3, 7)
+        weight = functional.pad(weight, (0, 0, 0, 0, 0, spare))
         bias = functional.pad(post.get("bias", 2 * _BINS), (0, spare))
-        self._leave = _Convolution(functional.pad(weight, (0, 0, 0, 0, 0, spare)), bias)
+        self._leave = _Convolution(post.platform, weight, bias)
 
         window = torch.hann_window(_FFT)
         angles = torch.arange(_FFT)[:, None] * torch.arange(_BINS) * (2 * math.pi / _FFT)

@@ -17,5 +17,6 @@ def card(torch_npu, monkeypatch):
     from tests.platforms.npu.emulated_card import Card
 
     card = Card(torch_npu, monkeypatch)
-    yield card
+    with card.watching_every_thread(monkeypatch):
+        yield card
     card.library._destroy()

@@ -1,5 +1,6 @@
 """What torch-npu cannot do without a card, emulated around the real package: device and graphs."""
 
+import threading
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_duplex.platforms.npu import NpuPlatform
+from tests.platforms.npu.refusals import Refusals
 from tests.platforms.npu.vendor_kernels import KERNELS
 
 ATTENTION = "npu_fused_infer_attention_score"
@@ -132,6 +134,19 @@ class Card:
         on_the_cpu = property(lambda _: torch.device("cpu"), lambda _, device: None)
         monkeypatch.setattr(NpuPlatform, "device", on_the_cpu, raising=False)
         monkeypatch.setattr(Graph, "replays", 0)
+
+    @contextmanager
+    def watching_every_thread(self, monkeypatch):
+        """A torch mode holds for one thread, and models load and run on threads of their own."""
+        run = threading.Thread.run
+
+        def run_watched(thread):
+            with Refusals():
+                run(thread)
+
+        monkeypatch.setattr(threading.Thread, "run", run_watched)
+        with Refusals():
+            yield
 
     def _counted(self, name, kernel):
         def run(*args, **kwargs):
