@@ -8,6 +8,8 @@ import numpy as np
 from omni_duplex.core.items import new_id
 from omni_duplex.core.pcm import Samples, silence
 
+_MIN_CHUNK_SAMPLES = 256  # smaller appends are joined, so the bound on samples bounds chunks too
+
 
 class InputPhase(Enum):
     QUIET = auto()
@@ -32,9 +34,10 @@ class InputBuffer:
         return self.end_sample - self.start_sample
 
     def append(self, samples: Samples) -> None:
-        if len(samples):
-            self._chunks.append(samples)
-            self.end_sample += len(samples)
+        self.end_sample += len(samples)
+        if self._chunks and len(self._chunks[-1]) < _MIN_CHUNK_SAMPLES:
+            samples = np.concatenate([self._chunks.pop(), samples])
+        self._chunks.append(samples)
 
     def begin_speech(self, start_sample: int) -> None:
         self.phase = InputPhase.SPEAKING

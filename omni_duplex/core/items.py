@@ -77,7 +77,7 @@ class FunctionOutput:
 Item: TypeAlias = Message | FunctionCall | FunctionOutput
 
 
-def _characters(item: Item) -> int:
+def count_characters(item: Item) -> int:
     match item:
         case Message():
             return len(item.text or "")
@@ -124,9 +124,9 @@ class History:
         items = list(self._items.values())
         ids = [ROOT, *self._items]
         items.insert(len(items) if after is None else ids.index(after), item)
-        characters = sum(map(_characters, items))
+        characters = sum(map(count_characters, items))
         while len(items) > 1 and (len(items) > MAX_ITEMS or characters > MAX_CHARACTERS):
-            characters -= _characters(items.pop(1 if items[0] is item else 0))
+            characters -= count_characters(items.pop(1 if items[0] is item else 0))
         self._items = {each.id: each for each in items}
 
     def update(self, item: Item) -> None:

@@ -30,6 +30,7 @@ class Heard:
     force_listen: bool = False
     frames: tuple[bytes, ...] = ()  # JPEG or PNG files
     max_slices: tuple[int, ...] = ()  # one per frame; empty means no slicing
+    frame_sizes: tuple[tuple[int, int], ...] = ()  # one per frame: width and height
 
 
 @dataclass(frozen=True)

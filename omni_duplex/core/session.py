@@ -13,7 +13,7 @@ from omni_duplex.core import events, outputs
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.events import Event, Response
 from omni_duplex.core.input_buffer import InputBuffer, InputPhase
-from omni_duplex.core.items import History, Item, Message, new_id
+from omni_duplex.core.items import MAX_CHARACTERS, History, Item, Message, count_characters, new_id
 from omni_duplex.core.model import Conversation, Heard, ResponseRequest
 from omni_duplex.core.outputs import Ended, Ending
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
@@ -143,6 +143,13 @@ class Session:
                 "too_many_active_responses",
                 f"At most {MAX_OUT_OF_BAND_RESPONSES} responses can be in progress at once.",
             )
+        if items and (characters := sum(map(count_characters, items))) > MAX_CHARACTERS:
+            raise Refused(
+                "context_length_exceeded",
+                f"response.input has {characters} characters in all; the limit is "
+                f"{MAX_CHARACTERS}.",
+                "response.input",
+            )
         response = Response(new_id("resp"), settings or self.settings, metadata, out_of_band)
         context = self._history.snapshot() if items is None else items
         self._conversation.respond(
@@ -161,11 +168,11 @@ class Session:
         self._answer_owed = False
         return self._stop(Ended(response_id, Ending.CLIENT_CANCELLED))
 
-    def fail_responses(self, message: str) -> list[Event]:
-        """End everything in progress, as before the server closes the session."""
+    def end_responses(self, ending: Ending, error: str | None = None) -> list[Event]:
+        """End everything in progress, as before the session closes."""
         self._answer_owed = False
-        failures = [Ended(id_, Ending.FAILED, message) for id_ in self._responses]
-        return [event for failure in failures for event in self._stop(failure)]
+        outcomes = [Ended(id_, ending, error) for id_ in self._responses]
+        return [event for outcome in outcomes for event in self._stop(outcome)]
 
     def observe(self, output: outputs.Output) -> list[Event]:
         match output:

@@ -41,6 +41,8 @@ class Graphs:
         """The size that a batch must be padded to. Without graphs nothing is padded."""
         if not self._platform.uses_graphs:
             return size
+        if size > buckets[-1]:
+            raise ValueError(f"A size of {size} is past the last graph bucket, {buckets[-1]}.")
         return next(bucket for bucket in buckets if bucket >= size)
 
     def sizes_to_warm(self, most: int, buckets: Sequence[int] = ROW_BUCKETS) -> list[int]:

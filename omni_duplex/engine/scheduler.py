@@ -23,6 +23,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from omni_duplex.engine import precedence
+from omni_duplex.engine.workers import call_for_future
 from omni_duplex.platforms.base import Platform
 
 logger = logging.getLogger(__name__)
@@ -144,6 +145,12 @@ class Scheduler:
     def _wake(self) -> None:
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run_batches())
+            self._pump.add_done_callback(self._check_pump)
+
+    def _check_pump(self, pump: asyncio.Task[None]) -> None:
+        if not pump.cancelled() and (error := pump.exception()):
+            logger.error("The scheduler failed", exc_info=error)
+            self.healthy = False
 
     async def _run_batches(self) -> None:
         sessions, spare, ration = self._sessions, self._spare, self._ration
@@ -180,21 +187,21 @@ class Scheduler:
         self.batches[stage.name][len(batch)] += 1
         try:
             results = await asyncio.get_running_loop().run_in_executor(
-                self._device, self._execute, lambda: stage.run(items)
+                self._device, self._execute, lambda: list(zip(batch, stage.run(items), strict=True))
             )
         except Exception as error:
             for each in batch:
                 if not each.result.done():
                     each.result.set_exception(error)
             return
-        for each, result in zip(batch, results, strict=True):
+        for each, result in results:
             if not each.result.done():
                 each.result.set_result(result)
 
     def _execute(self, function: Callable[[], Result]) -> Result:
         try:
             with torch.inference_mode():
-                return function()
+                return call_for_future(function)
         except Exception:
             self._check_device()
             raise

@@ -12,6 +12,14 @@ from omni_duplex.engine import precedence
 _Result = TypeVar("_Result")
 
 
+def call_for_future(call: Callable[[], _Result]) -> _Result:
+    """An asyncio future cannot hold StopIteration: whoever awaits it would wait for ever."""
+    try:
+        return call()
+    except StopIteration as error:
+        raise RuntimeError("A step raised StopIteration.") from error
+
+
 class _Step(NamedTuple):
     is_spare: bool
     rank: float
@@ -70,7 +78,7 @@ class Workers:
                 return True
             began_s = self._ration.begin() if step.is_spare else None
         try:
-            step.outcome.set_result(step.call())
+            step.outcome.set_result(call_for_future(step.call))
         except Exception as error:
             step.outcome.set_exception(error)
         if began_s is not None:

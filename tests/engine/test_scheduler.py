@@ -3,8 +3,10 @@ import time
 
 import pytest
 
+from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.precedence import Precedence, spare_work
 from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.engine.workers import Workers
 from omni_duplex.platforms import select_platform
 from tests.support.precedence import stop_the_clock
 
@@ -123,3 +125,36 @@ async def test_spare_work_fills_its_batches_on_a_server_without_sessions(schedul
     with spare_work():
         await asyncio.gather(*(scheduler.submit(stage, n, 0) for n in range(8)))
     assert log == [("speak", list(range(8)))]
+
+
+@pytest.mark.parametrize("fault", ["too few rows", "StopIteration", "past the last bucket"])
+async def test_a_faulty_stage_fails_its_batch_and_later_work_runs(scheduler, monkeypatch, fault):
+    monkeypatch.setattr(scheduler.platform, "uses_graphs", True)
+    stage = Logged([], "faulty")
+    stage.run = {
+        "too few rows": lambda items: items[1:],
+        "StopIteration": lambda items: next(iter(())),
+        "past the last bucket": lambda items: Graphs(scheduler.platform).pad(10**6),
+    }[fault]
+    async with asyncio.timeout(20):
+        failed = [scheduler.submit(stage, item, 0) for item in (1, 2)]
+        for outcome in await asyncio.gather(*failed, return_exceptions=True):
+            assert isinstance(outcome, ValueError | RuntimeError)
+        assert await scheduler.submit(Logged([], "sound"), 2, 0) == 4
+
+
+async def test_a_scheduler_that_cannot_form_a_batch_is_unhealthy(scheduler):
+    stage = Logged([], "faulty")
+    stage.fits = lambda *_: 1 / 0
+    work = [asyncio.create_task(scheduler.submit(stage, item, 0)) for item in (1, 2)]
+    await asyncio.wait(work, timeout=0.1)
+    assert not scheduler.healthy
+    for each in work:
+        each.cancel()
+
+
+async def test_a_host_step_that_raises_stop_iteration_fails():
+    workers = Workers(1, "test")
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await asyncio.wait_for(workers.run(lambda: next(iter(()))), 20)
+    workers.close()

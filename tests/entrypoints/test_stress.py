@@ -34,9 +34,11 @@ from omni_duplex.models.minicpmo.context import MIN_CONTEXT
 from omni_duplex.models.options import ModelOptions
 from tests.support.audio_files import data_url, saved, tone
 from tests.support.misbehaviour import (
+    WAYS_TO_LEAVE,
     assert_each_response_ends_once,
     bursts,
     connect_and_drop,
+    leave_in_mid_work,
     send_random_events,
     speech_request,
 )
@@ -105,6 +107,13 @@ async def test_random_events(served, speech, connect, seed, is_long):
         await client.send("input_audio_buffer.clear")
         await client.send("response.cancel")
         await assert_each_response_ends_once(client)
+
+
+@beside_a_healthy_session
+async def test_random_events_and_a_departure_in_mid_work(served, speech, is_long):
+    chance = random.Random(0)
+    for way in WAYS_TO_LEAVE * (20 if is_long else 1):
+        await leave_in_mid_work(served, chance, speech, way)
 
 
 @beside_a_healthy_session
@@ -190,7 +199,7 @@ async def test_a_reader_that_is_slow_and_then_stops(served, healthy, monkeypatch
 
     def measured_put(outbox, event):
         put(outbox, event)
-        backlogs_bytes.append(outbox._unsent_bytes)
+        backlogs_bytes.append(outbox.unsent_bytes)
 
     def is_dropped():
         return served.metric("omni_duplex_sessions_closed_total", reason="slow_reader") == 1

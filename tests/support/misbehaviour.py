@@ -7,14 +7,16 @@ import asyncio
 import base64
 import random
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from websockets.exceptions import ConnectionClosed
 
 from tests.support.realtime import of_type, raw_client
 
 QUIET = base64.b64encode(bytes(38_400)).decode()
+WAYS_TO_LEAVE = ["drop", "close", "session.close", "resume"]
 JUNK = [None, True, -1, 1e308, 10**30, "", "é", [], [None], {}, {"type": {}}]
+_AUDIO_DELTA = "response.output_audio.delta"
 LEAST_RESPONSES = 10  # a run with fewer shows too little
 
 
@@ -28,6 +30,7 @@ def _random_event(chance, log, speech):
     pick = chance.choice
     speech = base64.b64encode(speech).decode()
     item_id = _pick_recent(chance, (event["item"]["id"] for event in log if "item" in event))
+    spoken_id = _pick_recent(chance, (e["item_id"] for e in of_type(log, _AUDIO_DELTA)))
     response_id = pick([None, _pick_recent(chance, _ids(log, "response.created"))])
     part = pick([{"type": "input_text", "text": "Hi"}, {"type": "input_audio", "audio": speech}])
     item = {"type": "message", "role": "user", "content": [part]}
@@ -50,6 +53,7 @@ def _random_event(chance, log, speech):
             {"type": "conversation.item.create", "item": item, "previous_item_id": item_id},
             {"type": "conversation.item.delete", "item_id": item_id},
             {"type": "conversation.item.truncate", "item_id": item_id, "audio_end_ms": 100},
+            {"type": "conversation.item.truncate", "item_id": spoken_id, "audio_end_ms": 0},
             {"type": "response.create", "response": options},
             {"type": "response.create", "response": {"conversation": "none", "input": [item]}},
             {"type": "response.cancel", "response_id": response_id},
@@ -105,6 +109,45 @@ async def assert_each_response_ends_once(client):
             await client.send("response.cancel", response_id=event["response"]["id"])
     assert len(_ids(client.log, "response.done")) >= LEAST_RESPONSES
     assert _ids(client.log, "response.done") == _ids(client.log, "response.created")
+
+
+@asynccontextmanager
+async def resumed(served, client):
+    """Take over a `duplex=1` session on a new socket. The log goes on from the old one's."""
+    created = client.log[0]
+    async with raw_client(served, "duplex=1&autostart=0", max_queue=None) as successor:
+        await successor.send(
+            "session.resume",
+            session_id=created["session"]["id"],
+            resume_token=created["resume_token"],
+            last_received_server_event_seq=client.log[-1]["server_event_seq"],
+        )
+        await successor.next("session.resumed")
+        successor.log[:] = client.log
+        yield successor
+
+
+async def leave_in_mid_work(served, chance, speech, way, terminate=None):
+    """Random events, and then `way` out, whatever is going on. `terminate` sends SIGTERM."""
+    is_duplex = way in ("session.close", "resume") or chance.random() < 0.5
+    async with AsyncExitStack() as stack:
+        query = "duplex=1" if is_duplex else ""
+        client = await stack.enter_async_context(raw_client(served, query, max_queue=None))
+        for _ in range(chance.randrange(2, 10)):
+            await send_random_events(client, chance, speech)
+            if way == "resume":
+                client = await stack.enter_async_context(resumed(served, client))
+        if way == "drop":
+            client.socket.transport.abort()
+        elif way == "SIGTERM":
+            terminate()
+        elif way != "close":
+            await client.send("session.close")
+        if way not in ("drop", "close"):  # those who stay to listen hear every response end
+            with suppress(ConnectionClosed):
+                while True:
+                    await client.receive()
+            assert _ids(client.log, "response.done") == _ids(client.log, "response.created")
 
 
 async def connect_and_drop(served, chance):

@@ -118,5 +118,6 @@ class TextSplitter:
             return pause.end()
         if space := _LAST_SPACE.search(text, earliest, limit + 1):
             return space.start()
-        *_, last = _GRAPHEME.finditer(text, limit - LOOK_BACK, limit + 1)
-        return last.start()
+        # A slice, since the pattern would count flags back to the start of the whole text.
+        *_, last = _GRAPHEME.finditer(text[self._start : limit + 1])
+        return max(self._start + last.start(), limit - LOOK_BACK)

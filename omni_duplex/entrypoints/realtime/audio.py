@@ -32,6 +32,13 @@ def decode_base64(text: str, param: str) -> bytes:
         raise Refused("invalid_value", f"Invalid {param}: not base64.", param) from None
 
 
+def _decode(text: str, encoding: Encoding, param: str) -> Samples:
+    try:
+        return decode_pcm(decode_base64(text, param), encoding)
+    except ValueError as error:
+        raise Refused("invalid_value", f"Invalid {param}: {error}.", param) from None
+
+
 class Microphone:
     """One stream of input audio. At the model's rate, samples pass through untouched."""
 
@@ -43,18 +50,16 @@ class Microphone:
         self, text: str, encoding: Encoding, param: str, last: bool = False
     ) -> Samples:
         if len(text) <= _INLINE_CHARACTERS:
-            return self._decode(text, encoding, param, last)
-        return await asyncio.to_thread(self._decode, text, encoding, param, last)
+            return self._resampler.process(_decode(text, encoding, param), last)
+        samples = await asyncio.to_thread(_decode, text, encoding, param)
+        # A thread outlives a cancelled task, so it takes the resampler and then gives it back.
+        resampler, self._resampler = self._resampler, Resampler(self.rate_hz, INPUT_RATE_HZ)
+        samples = await asyncio.to_thread(resampler.process, samples, last)
+        self._resampler = resampler
+        return samples
 
     def flush(self) -> Samples:
         return self._resampler.process(silence(0), last=True)
-
-    def _decode(self, text: str, encoding: Encoding, param: str, last: bool) -> Samples:
-        try:
-            samples = decode_pcm(decode_base64(text, param), encoding)
-        except ValueError as error:
-            raise Refused("invalid_value", f"Invalid {param}: {error}.", param) from None
-        return self._resampler.process(samples, last)
 
 
 class Loudspeaker:

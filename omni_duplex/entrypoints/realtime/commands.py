@@ -1,5 +1,6 @@
 """Carries out a client's events on core's Session."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +29,7 @@ from omni_duplex.entrypoints.realtime.objects import (
     unmet_requests,
 )
 from omni_duplex.entrypoints.realtime.outbox import Outbox
+from omni_duplex.models.images import measure_image
 
 logger = logging.getLogger(__name__)
 
@@ -116,6 +118,7 @@ class Commands:
     async def _append(self, event: Json) -> None:
         append = parse(requests.Append, event)
         frames, max_slices = self._frames(append) if append.video_frames else ((), ())
+        sizes = [await asyncio.to_thread(measure_image, frame) for frame in frames]
         chosen = self.config.input_format
         if append.format or append.sample_rate_hz:
             encoding = append.format.encoding if append.format else chosen.encoding
@@ -126,7 +129,7 @@ class Commands:
         samples = await self._microphone.decode(append.audio, chosen.encoding, "audio")
         self._speech_hint = append.is_speech
         self._session.append_audio(
-            Heard(samples, append.is_speech, append.force_listen, frames, max_slices)
+            Heard(samples, append.is_speech, append.force_listen, frames, max_slices, tuple(sizes))
         )
 
     def _frames(self, append: requests.Append) -> tuple[tuple[bytes, ...], tuple[int, ...]]:

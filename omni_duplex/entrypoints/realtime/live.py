@@ -17,6 +17,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import new_id
 from omni_duplex.core.model import Conversation
+from omni_duplex.core.outputs import Ending
 from omni_duplex.core.session import Session
 from omni_duplex.entrypoints.realtime.commands import Commands
 from omni_duplex.entrypoints.realtime.config import Config
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 0.5
 _DELIBERATE_CLOSE_CODES = (1000, 1001)
-_READER_HEADROOM = 4  # a client whose output is paused can still cancel
+_READER_HEADROOM = 3  # only replies to a client's own events pause reading, so it can cancel
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,15 @@ class LiveSession:
         self.farewell: Farewell | None = None
         self.parked_since_s: float | None = None
         self.released = asyncio.Event()  # its slot and its memory are free
+        # Held while a client event is carried out, so that a resume never cuts one short.
+        self.handling = asyncio.Lock()
         self._conversation = conversation
         self._slot = slot
         self._session = Session(conversation, config.settings, self._limits.max_input_buffer_s)
         self.commands = Commands(self.id, self._session, config, self.outbox)
         self._opened_s = self._last_traffic_s = time.monotonic()
         self._sending_since_s: float | None = None
+        self._pumped_bytes = 0  # the backlog after the model's last output
         self._ending = asyncio.Event()
         self._connected = asyncio.Event()
         self._socket_tasks: tuple[asyncio.Task[None], ...] = ()  # the reader, then the writer
@@ -137,6 +141,7 @@ class LiveSession:
                 await self.outbox.room(self._limits.max_output_buffer_bytes)
                 await self._connected.wait()
                 self.commands.observe(await self._conversation.next_output())
+                self._pumped_bytes = self.outbox.unsent_bytes
         except Refused as refusal:
             self.end(Farewell(refusal.code, 1011, refusal.message))
         except Exception:
@@ -146,11 +151,13 @@ class LiveSession:
     async def _read(self, websocket: WebSocket) -> None:
         try:
             while self.farewell is None:
-                await self.outbox.room(_READER_HEADROOM * self._limits.max_output_buffer_bytes)
+                headroom_bytes = _READER_HEADROOM * self._limits.max_output_buffer_bytes
+                await self.outbox.room(self._pumped_bytes + headroom_bytes)
                 event = {}
                 try:
                     event = await receive_event(websocket)
-                    await self.commands.handle(event)
+                    async with self.handling:
+                        await self.commands.handle(event)
                 except Refused as refusal:
                     logger.debug("%s: refused an event: %s", self.id, refusal.code)
                     self.outbox.put(
@@ -200,9 +207,9 @@ class LiveSession:
         """The last event comes after the slot is free, so its reader can reconnect at once."""
         try:
             try:
-                while farewell in (CLOSED, DISCONNECTED) and self._session.is_responding:
-                    self.commands.tell(self._session.cancel_response())
-                self.commands.tell(self._session.fail_responses(farewell.message))
+                has_left = farewell in (CLOSED, DISCONNECTED)
+                ending = Ending.CLIENT_CANCELLED if has_left else Ending.FAILED
+                self.commands.tell(self._session.end_responses(ending, farewell.message))
             finally:
                 await asyncio.wait([pump])
                 await self._conversation.close()

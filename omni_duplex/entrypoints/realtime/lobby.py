@@ -125,7 +125,9 @@ class Lobby:
         ):
             message = "No session with this id and token is waiting; it may have expired."
             raise Refused("invalid_resume_token", message, "resume_token")
-        if not live.outbox.can_replay_after(resume.last_received_server_event_seq):
+        async with live.handling:
+            pass  # from here to `attach` nothing awaits, so the old socket begins no other event
+        if live.farewell or not live.outbox.can_replay_after(resume.last_received_server_event_seq):
             resync = {"type": "session.resync_required", "session_id": live.id}
             await send_text(websocket, unnumbered(resync | {"reason": "events_not_kept"}))
             await close(websocket, 1000, "resync_required")

@@ -33,7 +33,7 @@ class Outbox:
         self._keeps_replay = keeps_replay
         self._id_prefix = f"event_{secrets.token_hex(8)}"
         self._unsent: deque[_Frame] = deque()
-        self._unsent_bytes = 0
+        self.unsent_bytes = 0
         self._sent: deque[_Frame] = deque()
         self._sent_bytes = 0
         self._is_closed = False
@@ -47,7 +47,7 @@ class Outbox:
             event["server_event_seq"] = self.last_seq
         text = to_json(event, inf_nan_mode="null").decode()
         self._unsent.append(_Frame(self.last_seq, time.monotonic(), text))
-        self._unsent_bytes += len(text)
+        self.unsent_bytes += len(text)
         self._grew.set()
 
     def close(self) -> None:
@@ -55,7 +55,7 @@ class Outbox:
         self._grew.set()
 
     async def room(self, max_bytes: int) -> None:
-        while self._unsent_bytes > max_bytes:
+        while self.unsent_bytes > max_bytes:
             self._shrank.clear()
             await self._shrank.wait()
 
@@ -67,7 +67,7 @@ class Outbox:
             self._grew.clear()
             await self._grew.wait()
         frame = self._unsent.popleft()
-        self._unsent_bytes -= len(frame.text)
+        self.unsent_bytes -= len(frame.text)
         self._shrank.set()
         if self._keeps_replay:
             self._sent.append(frame)
@@ -92,4 +92,4 @@ class Outbox:
             frame = self._sent.pop()
             self._sent_bytes -= len(frame.text)
             self._unsent.appendleft(frame)
-            self._unsent_bytes += len(frame.text)
+            self.unsent_bytes += len(frame.text)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
 from omni_duplex.core.errors import Refused
@@ -47,7 +47,7 @@ def _entries(items: Sequence[Item], calls_tools: bool) -> list[_Entry]:
         if isinstance(item, Message) and item.text and item.text.strip():
             entries.append(_Entry(item.id, [{"role": item.role, "content": item.text}]))
         elif isinstance(item, FunctionOutput):
-            call = calls.get(item.call_id)
+            call = calls.pop(item.call_id, None)  # once, however many outputs name it
             entries.append(_Entry(item.id, _exchange(call if calls_tools else None, item)))
     return entries
 
@@ -68,12 +68,11 @@ def _prompt(settings: Settings, entries: Sequence[_Entry], calls_tools: bool) ->
     messages = [message for entry in entries for message in entry.messages]
     if given or not messages or messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": given or DEFAULT_INSTRUCTIONS})
-    merged: list[Json] = []
-    for message in messages:
-        if merged and merged[-1]["role"] == message["role"]:  # many templates insist on turns
-            content = f"{merged.pop()['content']}\n{message['content']}".rstrip()
-            message = {**message, "content": content}
-        merged.append(message)
+    merged = []
+    for _, group in groupby(messages, key=lambda message: message["role"]):
+        *earlier, last = group  # many templates insist that roles alternate
+        content = "\n".join(each["content"].rstrip() for each in (*earlier, last)).rstrip()
+        merged.append({**last, "content": content} if earlier else last)
     shown = settings.tools if calls_tools and settings.tool_choice != "none" else ()
     functions = [
         {"name": tool.name, "description": tool.description, "parameters": dict(tool.parameters)}

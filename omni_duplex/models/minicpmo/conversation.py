@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +16,7 @@ from omni_duplex.core.model import Heard, ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ended, Ending, Output
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import Duplex, ReadAloud, Settings, Transcription
-from omni_duplex.engine.precedence import Precedence, expect_session
+from omni_duplex.engine.precedence import Precedence, expect_session, spare_work
 from omni_duplex.models.listener import Listener, VoiceDetector
 from omni_duplex.models.minicpmo import prompt
 from omni_duplex.models.minicpmo.audio_encoder import UNIT_SAMPLES
@@ -38,6 +38,11 @@ LEAD_S = 0.6
 MAX_REQUESTED_UNITS = 300  # nobody is sending audio, so nothing else would stop a runaway turn
 MAX_PENDING_TRANSCRIPTS = 16
 _MOST_CHARACTERS_PER_TOKEN = 16  # longer text is refused without being tokenized
+_MESSAGE_FRAME_BYTES = 16  # its role and control tokens
+
+
+def _count_bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class MiniCpmConversation:
         self._is_prepared = False
         self._is_closed = False
         self._response: _Response | None = None
-        self._told: deque[str] = deque(maxlen=MAX_ITEMS)
+        self._told: deque[Message] = deque(maxlen=MAX_ITEMS)
         self._clip_id: str | None = None
         self._asides: dict[str, asyncio.Task[None]] = {}  # out-of-band responses
         self._reading = asyncio.Lock()  # texts are played in order, so one turn's memory will do
@@ -142,7 +147,7 @@ class MiniCpmConversation:
             self._check_length(item.text, SEGMENT_SHARE, "item.content")
             self._intake.add_note(Typed(item.role, item.text))
             self._has_input = True
-        self._told.append(item.id)
+            self._told.append(item)
 
     def respond(self, request: ResponseRequest) -> None:
         self._check(request.settings)
@@ -155,10 +160,9 @@ class MiniCpmConversation:
         if request.out_of_band:
             self._respond_aside(request)
             return
-        for item in request.items:
-            is_typed = isinstance(item, Message) and item.role != "assistant" and not item.is_audio
-            if is_typed and item.id not in self._told:
-                self.tell(item)
+        told = set(self._told)
+        typed = (each for each in request.items if isinstance(each, Message) and not each.is_audio)
+        self._tell_all([each for each in typed if each.role != "assistant" and each not in told])
         self._intake.add_note(Start(request.response_id))
         self._has_input = True
         if self._response:
@@ -208,8 +212,22 @@ class MiniCpmConversation:
         texts = [each.text for each in (settings.instructions, settings.opening) if each]
         self._check_length("\n".join(texts), PROMPT_SHARE, "instructions", reference)
 
+    def _tell_all(self, messages: Sequence[Message]) -> None:
+        """All of them or none. Of a long list, only the end that the context can hold is read."""
+        room_bytes, kept = self._stages.max_context * _MOST_CHARACTERS_PER_TOKEN, []
+        for message in reversed(messages):
+            self._check_length(message.text or "", SEGMENT_SHARE, "item.content")
+            kept.append(message)
+            if (room_bytes := room_bytes - _count_bytes(message.text or "")) < 0:
+                break
+        self._intake.check_room_for_notes(len(kept) + 1)
+        for message in reversed(kept):
+            self.tell(message)
+
     def _check_length(self, text: str, share: float, param: str, beside: int = 0) -> None:
         limit = int(self._stages.max_context * share) - beside
+        if _count_bytes(text) + _MESSAGE_FRAME_BYTES <= limit:  # a byte is at most one token
+            return
         too_long = len(text) > limit * _MOST_CHARACTERS_PER_TOKEN
         if too_long or len(prompt.message(self._stages.tokens, "assistant", text)) > limit:
             raise Refused(
@@ -262,6 +280,7 @@ class MiniCpmConversation:
                 await self._prepare()
             case Typed(role, text):
                 await self._dialogue.add_message(role, text, self._settings, time.monotonic() + 1)
+                await asyncio.sleep(0)  # it was only tokenized, and a thousand more may wait
             case Start(response_id) if response and response.id == response_id:
                 response.plays_until_s = time.monotonic()
                 if not response.units:  # else the model has begun to answer by itself
@@ -326,7 +345,7 @@ class MiniCpmConversation:
     async def _transcribe(self, item_id: str, samples: Samples, options: Transcription) -> None:
         assert self._shared.transcriber is not None
         try:
-            with self._precedence.job():
+            with spare_work():  # nobody's audio waits for it, so it runs between the units' rounds
                 text = await self._shared.transcriber.transcribe(samples, options)
         except Exception:
             logger.exception("Transcription failed")
@@ -339,8 +358,7 @@ class MiniCpmConversation:
         settings = replace(request.settings, opening=None, duplex=Duplex())
         aside = MiniCpmConversation(self._shared, settings)
         try:
-            for item in request.items:
-                aside.tell(item)
+            aside._tell_all([each for each in request.items if isinstance(each, Message)])
             aside.respond(ResponseRequest(request.response_id, settings, ()))
         except Refused:
             aside._leave()

@@ -1,6 +1,5 @@
 """Camera frames to tiles: an overview, then an optional grid of slices."""
 
-import io
 import math
 from typing import TypeAlias
 
@@ -8,44 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from omni_duplex.core.errors import Refused
+from omni_duplex.models.images import decode_image, invalid_image
 from omni_duplex.models.minicpmo.config import VisionConfig
 
 Tile: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
 _Size: TypeAlias = tuple[int, int]  # width, height
 
 MAX_ASPECT_RATIO = 32  # beyond it, a tile's long side has more patches than makes any sense
-_DAMAGE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
-def _invalid(fault: str) -> Refused:
-    return Refused("invalid_image", f"An image in video_frames {fault}.", "video_frames")
-
-
-def _open(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
-
-
-def count_tiles(data: bytes, max_slices: int, config: VisionConfig, max_pixels: int) -> int:
-    """Checks what the header tells, without decoding."""
-    try:
-        width, height = size = _open(data).size
-    except _DAMAGE:
-        raise _invalid("is not a usable JPEG or PNG file") from None
+def count_tiles(size: _Size, max_slices: int, config: VisionConfig, max_pixels: int) -> int:
+    width, height = size
     if width * height > max_pixels:
-        raise _invalid(f"has {width}x{height} pixels, over the limit of {max_pixels}")
+        raise invalid_image(f"has {width}x{height} pixels, over the limit of {max_pixels}")
     if max(size) > MAX_ASPECT_RATIO * min(size):
-        raise _invalid(f"is {width}x{height}, narrower than 1:{MAX_ASPECT_RATIO}")
+        raise invalid_image(f"is {width}x{height}, narrower than 1:{MAX_ASPECT_RATIO}")
     grid = slice_grid(size, max_slices, config)
     return 1 + (grid[0] * grid[1] if grid else 0)
 
 
 def cut_tiles(data: bytes, max_slices: int, config: VisionConfig) -> list[Tile]:
     """Decodes and resizes, so keep it off the event loop."""
-    try:
-        image = _open(data).convert("RGB")
-    except _DAMAGE as error:
-        raise _invalid(f"is damaged ({error})") from None
+    image = decode_image(data)
     tiles = [np.asarray(image.resize(tile_size(image.size, config), Image.Resampling.BICUBIC))]
     if grid := slice_grid(image.size, max_slices, config):
         (columns, rows), (width, height) = grid, slice_size(image.size, grid, config)

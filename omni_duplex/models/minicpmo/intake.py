@@ -95,8 +95,8 @@ class Intake:
     def add_audio(self, heard: Heard) -> None:
         slices = heard.max_slices or (1,) * len(heard.frames)
         tiles = sum(
-            images.count_tiles(frame, count, self._vision, self._options.max_image_pixels)
-            for frame, count in zip(heard.frames, slices, strict=True)
+            images.count_tiles(size, count, self._vision, self._options.max_image_pixels)
+            for size, count in zip(heard.frame_sizes, slices, strict=True)
         )
         frames_in_unit = self._accepted_frames + len(heard.frames)
         if (
@@ -123,9 +123,12 @@ class Intake:
         for second in padded.reshape(-1, UNIT_SAMPLES):
             self._put(Unit(second, time.monotonic(), has_speech=True, force_listen=True))
 
-    def add_note(self, note: Typed | Start) -> None:
-        if self._pending_notes >= MAX_PENDING_NOTES:
+    def check_room_for_notes(self, count: int) -> None:
+        if self._pending_notes + count > MAX_PENDING_NOTES:
             raise Refused("input_queue_full", "Too many messages are waiting for the model.")
+
+    def add_note(self, note: Typed | Start) -> None:
+        self.check_room_for_notes(1)
         self._pending_notes += 1
         self._put(note)
         if isinstance(note, Start):

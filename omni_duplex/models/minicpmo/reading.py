@@ -1,5 +1,6 @@
 """Ordinary text to speech: the Thinker reads the text as its own answer, and the Talker says it."""
 
+import asyncio
 import textwrap
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -53,7 +54,7 @@ def cut_passages(text: str) -> list[str]:
 
 
 async def read_aloud(stages: Stages, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-    if not (passages := cut_passages(request.text.text)):
+    if not (passages := await asyncio.to_thread(cut_passages, request.text.text)):
         raise Refused("invalid_value", "There is nothing to speak in the text.", "input")
     voice = await stages.voices.get(request.voice.reference)
     reference = voice.reference if request.voice.reference else ()

@@ -198,3 +198,11 @@ def test_a_wrong_voice_is_a_setup_error(tmp_path):
     (tmp_path / "voice.onnx.json").write_bytes(settings.read_bytes())
     with pytest.raises(SetupError, match="not a Piper voice"):
         load_piper(str(model))
+
+
+@pytest.mark.parametrize("marks", ["\u0301\u0316", "\uff9e\u0316", "\u0f73"])
+def test_a_run_of_combining_marks_is_cut_before_it_is_normalised(marks):
+    """Normalising is quadratic in such a run, and holds the interpreter."""
+    spoken = speakable(f"Hello{marks * 2000} there")
+    assert len(spoken) < 100
+    assert (spoken[:4], spoken[-6:]) == ("Hell", " there")

@@ -136,3 +136,10 @@ def test_tools_are_shown_only_to_a_model_that_can_call_them(template, window):
     assert window.fit(Question(settings, ())).tools[0]["function"]["name"] == "time"
     assert not Window(template.count, CONTEXT, calls_tools=False).fit(Question(settings, ())).tools
     assert not window.fit(Question(Settings(tools=settings.tools, tool_choice="none"), ())).tools
+
+
+def test_outputs_cannot_multiply_a_calls_arguments():
+    call = FunctionCall("call", "call_a", "time", "x" * 1000)
+    outputs = (FunctionOutput(str(n), "call_a", "Noon") for n in range(50))
+    prompt = Window(lambda _: 0, CONTEXT, calls_tools=True).fit(Question(BRIEF, (call, *outputs)))
+    assert (str(prompt).count(call.arguments), str(prompt).count("Noon")) == (1, 50)

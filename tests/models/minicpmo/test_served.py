@@ -230,3 +230,28 @@ async def test_a_session_goes_before_requests_until_it_runs_far_ahead(served, mo
                 await client.next("duplex.unit")
             assert spareness == expected
             spareness.clear()
+
+
+async def test_a_transcription_takes_no_turn_inside_a_unit(monkeypatch):
+    model = await asyncio.to_thread(traces.load_tiny, max_sessions=2, stt="openai/whisper-tiny")
+    scheduler, order = model.stages.scheduler, []
+    run = scheduler._run
+
+    def recording(batch):
+        order.append(batch[0].stage.name)
+        return run(batch)
+
+    with closing(model), serve(model) as served:
+        async with sdk_client(served) as client, duplex_client(served) as other:
+            manual = {"transcription": {"model": "whisper-1"}, "turn_detection": None}
+            await client.update(type="realtime", audio={"input": manual})
+            await client.append(encode_pcm(resample(traces.speech(), 16_000, 24_000), "pcm16"))
+            await client.update(type="realtime")
+            wait_until(lambda: sum(scheduler.batches["thinker"].values()) > 10)
+            monkeypatch.setattr(scheduler, "_run", recording)
+            await client.send("input_audio_buffer.commit")
+            wait_until(lambda: "call" in order)
+            await other.append(bytes(32_000))
+            await other.next("duplex.unit")
+            await client.next("conversation.item.input_audio_transcription.completed")
+    assert "thinker" in order[: len(order) - order[::-1].index("call")]

@@ -31,6 +31,8 @@ _REWRITES = [
         (r" ?\.(?<=(?:\p{L}\p{M}{0,4} ?\.\s?){8}) ?", " "),
     )
 ]
+# Normalising is quadratic in a run of combining marks. Unicode's stream-safe form allows 30.
+_EXCESS_MARKS = regex.compile(r"([\p{M}\p{Grapheme_Extend}]{30})[\p{M}\p{Grapheme_Extend}]+")
 _STYLED_LETTERS = regex.compile(r"[\p{L}\p{M}\p{Block=Halfwidth_and_Fullwidth_Forms}]+")
 
 # The phonemizer reads Latin letters in every language, and these scripts in the ones listed.
@@ -64,6 +66,7 @@ _LANGUAGES_BY_SCRIPT = {
 def speakable(text: str) -> str:
     """`text` without Markdown marks and emoji, which the phonemizer would name aloud."""
     if not text.isascii():
+        text = _EXCESS_MARKS.sub(r"\1", text)
         text = _STYLED_LETTERS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
