@@ -99,6 +99,12 @@ class SpeechChunk:
 
 
 @dataclass(frozen=True)
+class Recognition:
+    text: str  # empty if nobody spoke
+    language: str | None = None  # an ISO 639-1 code: the one asked for, or else the one detected
+
+
+@dataclass(frozen=True)
 class Usage:
     """A model's own counters, for the metrics route."""
 
@@ -144,5 +150,5 @@ class Model(Speaker, Protocol):
     async def open(self, settings: Settings) -> Conversation:
         """Admit a session, or raise `Exhausted` or another `Refused`."""
 
-    async def transcribe(self, samples: Samples, options: Transcription) -> str:
+    async def transcribe(self, samples: Samples, options: Transcription) -> Recognition:
         """Audio of any length to text. `Refused` unless the model `transcribes`."""

@@ -128,4 +128,7 @@ class Settings:
     max_output_tokens: int | None = None
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Mapping[str, bool | int | float | str] = field(default_factory=dict)
+    voice_in_prompt: bool = True  # without a reference clip, the prompt has the default voice
     duplex: Duplex = Duplex()

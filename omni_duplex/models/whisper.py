@@ -18,11 +18,13 @@ import transformers
 from torch import Tensor
 
 from omni_duplex.core.errors import Refused, SetupError
+from omni_duplex.core.model import Recognition
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
-from omni_duplex.core.settings import Transcription
+from omni_duplex.core.settings import Transcription, TurnDetection
 from omni_duplex.engine.hub import fetch
 from omni_duplex.engine.precedence import SpareLimit
 from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.models.listener import Listener, VoiceDetector
 
 FULL_WINDOW_S = 30
 MIN_WINDOW_S = 8  # below this, short phrases are misheard or repeated
@@ -123,10 +125,13 @@ class _Decoding:
 
 
 class Transcriber:
-    def __init__(self, name: str, scheduler: Scheduler, dummy: bool = False) -> None:
+    def __init__(
+        self, name: str, scheduler: Scheduler, detector: VoiceDetector, dummy: bool = False
+    ) -> None:
         """Load and warm up the Whisper checkpoint `name`, a hub id or a folder."""
         folder = fetch(name, ["*.json", "merges.txt", *([] if dummy else ["model*.safetensors"])])
         self._scheduler = scheduler
+        self._detector = detector
         self._spare_windows = SpareLimit(SPARE_WINDOWS_AT_ONCE)
         self._device, self._dtype = scheduler.platform.device, scheduler.platform.dtype
         library: Any = transformers
@@ -161,9 +166,18 @@ class Transcriber:
             message = f"The speech recogniser does not know the language {options.language!r}."
             raise Refused("invalid_value", f"{message} Use an ISO 639-1 code.", "language")
 
-    async def transcribe(self, samples: Samples, options: Transcription) -> str:
-        """Audio of any length to text, which is empty if nobody spoke."""
+    async def transcribe(
+        self, samples: Samples, options: Transcription, detection: TurnDetection | None = None
+    ) -> Recognition:
+        """Whisper invents words for noise, so it only gets audio that has speech in it."""
         self.check(options)
+        listener = Listener(self._detector)
+        for start in range(0, len(samples), INPUT_RATE_HZ):
+            if (await listener.scan(samples[start : start + INPUT_RATE_HZ], detection)).has_speech:
+                return Recognition(await self._read_speech(samples, options), options.language)
+        return Recognition("", options.language)
+
+    async def _read_speech(self, samples: Samples, options: Transcription) -> str:
         is_turn = len(samples) <= FULL_WINDOW_S * INPUT_RATE_HZ
         patience_s = TURN_PATIENCE_S if is_turn else RECORDING_PATIENCE_S
         texts = []

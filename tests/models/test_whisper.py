@@ -24,6 +24,10 @@ def transcriber():
     return shared_cascade()._parts.ears.transcriber
 
 
+async def heard(transcriber, samples, options):
+    return (await transcriber.transcribe(samples, options)).text
+
+
 def words(text):
     return re.findall(r"[a-z]+", text.lower())
 
@@ -33,12 +37,14 @@ def words(text):
     [ANY, Transcription("en-US"), Transcription(prompt="Geography. <|endoftext|>\ud83d")],
 )
 async def test_speech_becomes_its_words(transcriber, options):
-    assert words(await transcriber.transcribe(speech(QUESTION), options)) == words(QUESTION)
+    assert words(await heard(transcriber, speech(QUESTION), options)) == words(QUESTION)
 
 
 async def test_a_prompt_guides_spelling(transcriber):
-    text = await transcriber.transcribe(
-        speech("Please call Katherine today."), Transcription(prompt="Kathryn and I met Kathryn.")
+    text = await heard(
+        transcriber,
+        speech("Please call Katherine today."),
+        Transcription(prompt="Kathryn and I met Kathryn."),
     )
     assert "Kathryn" in text
 
@@ -46,7 +52,7 @@ async def test_a_prompt_guides_spelling(transcriber):
 @pytest.mark.parametrize(("seconds", "level"), [(0, 0), (0.01, 0.1), (2, 0), (2, 1e-5), (2, 0.1)])
 async def test_silence_and_noise_have_no_words(transcriber, seconds, level):
     noise = np.random.default_rng(0).normal(0, level, int(seconds * RATE)).astype(np.float32)
-    assert await transcriber.transcribe(noise, ANY) == ""
+    assert await heard(transcriber, noise, ANY) == ""
 
 
 @pytest.mark.parametrize(("looping_up_to_s", "text"), [(29, "Thank you."), (30, "Stop.")])
@@ -60,7 +66,7 @@ async def test_a_reading_that_loops_is_redone_in_full_and_then_cut(
 
     real_read = Transcriber._read
     monkeypatch.setattr(Transcriber, "_read", read)
-    assert words(await transcriber.transcribe(speech("Thank you."), ANY)) == words(text)
+    assert words(await heard(transcriber, speech("Thank you."), ANY)) == words(text)
 
 
 async def test_long_audio_loses_no_word_and_lets_other_work_pass(transcriber):
@@ -68,7 +74,7 @@ async def test_long_audio_loses_no_word_and_lets_other_work_pass(transcriber):
     audio = np.concatenate(
         [speech("Good morning to you."), gap, speech(QUESTION), silence(3 * RATE)]
     )
-    reading, turns = asyncio.create_task(transcriber.transcribe(audio, ANY)), 0
+    reading, turns = asyncio.create_task(heard(transcriber, audio, ANY)), 0
     while not reading.done():
         await transcriber._scheduler.call(lambda: None, time.monotonic())
         turns += 1
@@ -83,4 +89,4 @@ async def test_an_unknown_language_is_refused(transcriber):
 
 def test_another_kind_of_checkpoint_is_named(transcriber):
     with pytest.raises(SetupError, match="model_type is 'llama'"):
-        Transcriber(SMALL_LLM, transcriber._scheduler)
+        Transcriber(SMALL_LLM, transcriber._scheduler, transcriber._detector)

@@ -59,7 +59,7 @@ async def check_cascade(platform_name, **options):
         heard = await model.transcribe(
             resample(speech, OUTPUT_RATE_HZ, INPUT_RATE_HZ), Transcription()
         )
-        assert "capital of France" in heard
+        assert "capital of France" in heard.text
 
         greedy = Sampling(temperature=0)
         settings = Settings(

@@ -12,7 +12,7 @@ import numpy as np
 from omni_duplex.core import outputs
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import FunctionOutput, new_id
-from omni_duplex.core.model import Capabilities, SpeechChunk, Usage
+from omni_duplex.core.model import Capabilities, Recognition, SpeechChunk, Usage
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, silence
 
 REPLY = "One two three four five."
@@ -59,7 +59,7 @@ class ScriptedModel:
             await asyncio.sleep(0)
 
     async def transcribe(self, samples, options):
-        return TRANSCRIPT
+        return Recognition(TRANSCRIPT, options.language)
 
     def close(self):
         pass

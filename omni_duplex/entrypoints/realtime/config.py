@@ -126,6 +126,9 @@ class Config:
             max_output_tokens=options.max_output_tokens,
             tools=tools,
             tool_choice=_tool_choice(options.tool_choice, tools),
+            parallel_tool_calls=options.parallel_tool_calls,
+            chat_template_kwargs=options.chat_template_kwargs,
+            voice_in_prompt=options.voice_in_prompt,
             duplex=core.Duplex(
                 model_decides=self.leaves_turns_to_model and capabilities.decides_to_listen,
                 force_listen_count=options.force_listen_count,

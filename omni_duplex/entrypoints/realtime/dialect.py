@@ -65,6 +65,8 @@ EXTRA_BODY: Places = {
     for name in (
         "auto_response",
         "task_type",
+        "voice_in_prompt",
+        "chat_template_kwargs",
         "force_listen_count",
         "silence_gate",
         "listen_prob_scale",
@@ -109,6 +111,7 @@ FOREIGN: Mapping[Dialect, Places] = {Dialect.GA: FLAT, Dialect.BETA: NESTED, Dia
 
 RESPONSE_OVERRIDES = frozenset(
     {"instructions", "modalities", "max_output_tokens", "tools", "tool_choice"}
+    | {"parallel_tool_calls", "chat_template_kwargs"}
     | {"output_format", "voice", "speed"}
     | {"temperature", "top_k", "top_p", "seed", "talker_temperature"}
 )

@@ -2,11 +2,17 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from omni_duplex.audio.pcm import Encoding
 
 MAX_TEXT_CHARACTERS = 256_000
+
+_RENDERING_ARGUMENTS = frozenset(
+    {"chat_template", "conversation", "messages", "tools", "documents", "tokenize", "padding"}
+    | {"truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"}
+    | {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask", "self"}
+)
 
 MEDIA_TYPES: dict[Encoding, str] = {
     "pcm16": "audio/pcm",
@@ -107,6 +113,18 @@ def _tool_choice(value: object) -> object:
     raise ValueError('Use "auto", "none", "required" or {"type": "function", "name": ...}')
 
 
+def _template_variable(name: str) -> str:
+    # A server passes these to the function that renders the template, not to the template.
+    if name in _RENDERING_ARGUMENTS:
+        raise ValueError(f"{name} is not a variable of the chat template")
+    return name
+
+
+_TemplateVariable: TypeAlias = Annotated[
+    str, Field(pattern=r"^\w{1,64}$"), AfterValidator(_template_variable)
+]
+
+
 class Options(Schema):
     type: Literal["realtime"] = "realtime"
     model: Name | None = None
@@ -120,6 +138,10 @@ class Options(Schema):
     ] = None
     tools: list[Function] = Field(default=[], max_length=256)
     tool_choice: Annotated[str | dict[str, Any], BeforeValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[_TemplateVariable, bool | int | float | Name] = Field(
+        default={}, max_length=16
+    )
 
     input_format: NamedFormat = Format(encoding="pcm16")
     input_rate_hz: RateHz | None = None
@@ -142,6 +164,7 @@ class Options(Schema):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
 
     ref_audio: str | None = None
+    voice_in_prompt: bool = True
     seeded_text: Text = ""
     task_type: Name | None = None
     auto_response: bool = True
@@ -168,4 +191,3 @@ class Options(Schema):
     reasoning: dict[str, Any] | None = None
     prompt: dict[str, Any] | None = None
     include: list[str] | None = None
-    parallel_tool_calls: bool | None = None

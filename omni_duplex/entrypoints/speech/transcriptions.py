@@ -50,8 +50,8 @@ class Transcriptions:
         async def within(max_s: float) -> tuple[str, float]:
             with spare_work():
                 samples = await decode_upload(data, max_s)
-            text = await self._service.model.transcribe(samples, options)
-            return text, len(samples) / INPUT_RATE_HZ
+            recognition = await self._service.model.transcribe(samples, options)
+            return recognition.text, len(samples) / INPUT_RATE_HZ
 
         limit_s = self._service.limits.max_audio_s
         try:

@@ -33,17 +33,6 @@ class Ears:
     detector: VoiceDetector
     transcriber: Transcriber
 
-    async def transcribe(
-        self, samples: Samples, options: Transcription, detection: TurnDetection | None = None
-    ) -> str:
-        """Whisper invents words for noise, so it only gets audio that has speech in it."""
-        self.transcriber.check(options)
-        listener = Listener(self.detector)
-        for start in range(0, len(samples), INPUT_RATE_HZ):
-            if (await listener.scan(samples[start : start + INPUT_RATE_HZ], detection)).has_speech:
-                return await self.transcriber.transcribe(samples, options)
-        return ""
-
 
 @dataclass(frozen=True)
 class _Draft:
@@ -193,7 +182,8 @@ class Hearing:
         options = self.settings.transcription or Transcription()
         try:
             with self._precedence.job():
-                return await self._ears.transcribe(samples, options, self.settings.turn_detection)
+                detection = self.settings.turn_detection
+                return (await self._ears.transcriber.transcribe(samples, options, detection)).text
         except Exception:
             logger.exception("Speech recognition failed")
             return None

@@ -11,6 +11,7 @@ from omni_duplex.core.items import Message
 from omni_duplex.core.model import (
     Capabilities,
     Conversation,
+    Recognition,
     ResponseRequest,
     SpeechChunk,
     SpeechRequest,
@@ -51,7 +52,7 @@ class Cascade:
             detector = stack.enter_context(closing(VoiceDetector()))
             speaker = stack.enter_context(closing(load_piper(options.tts)))
             dummy = options.load_format == "dummy"
-            transcriber = Transcriber(options.stt or DEFAULT_STT, self._scheduler, dummy)
+            transcriber = Transcriber(options.stt or DEFAULT_STT, self._scheduler, detector, dummy)
             self._parts = Parts(Ears(detector, transcriber), speaker, options.max_pending_input_s)
             self._chat_model = self._load_chat_model(options, stack)  # last: it measures memory
             with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
@@ -99,9 +100,9 @@ class Cascade:
     def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
         return in_spare_time(self._parts.speaker.speak(request))
 
-    async def transcribe(self, samples: Samples, options: Transcription) -> str:
+    async def transcribe(self, samples: Samples, options: Transcription) -> Recognition:
         with spare_work():
-            return await self._parts.ears.transcribe(samples, options)
+            return await self._parts.ears.transcriber.transcribe(samples, options)
 
     def close(self) -> None:
         self._stack.close()

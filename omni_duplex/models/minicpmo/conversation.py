@@ -327,7 +327,7 @@ class MiniCpmConversation:
         assert self._shared.transcriber is not None
         try:
             with self._precedence.job():
-                text = await self._shared.transcriber.transcribe(samples, options)
+                text = (await self._shared.transcriber.transcribe(samples, options)).text
         except Exception:
             logger.exception("Transcription failed")
             await self._outbox.put(outputs.TranscriptFailed(item_id, "Transcription failed."))

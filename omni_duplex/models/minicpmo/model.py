@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest, Usage
+from omni_duplex.core.model import Capabilities, Recognition, SpeechChunk, SpeechRequest, Usage
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Duplex, Script, Settings, Transcription, Voice
 from omni_duplex.engine.hub import fetch
@@ -41,7 +41,8 @@ class MiniCpm:
         dummy = options.load_format == "dummy"
         scheduler = Scheduler(select_platform(options.platform, options.dtype, options.graphs))
         folder = fetch(options.model, _SMALL_FILES + ([] if dummy else _WEIGHT_FILES))
-        transcriber = Transcriber(options.stt, scheduler, dummy) if options.stt else None
+        detector = VoiceDetector()
+        transcriber = Transcriber(options.stt, scheduler, detector, dummy) if options.stt else None
         self.stages = _load_stages(folder, scheduler, options)
         self.name = folder.resolve().name if Path(options.model).is_dir() else options.model
         self.voices: Sequence[str] = ("default",)
@@ -52,7 +53,7 @@ class MiniCpm:
             transcribes=transcriber is not None,
             follows_scripts=dummy,
         )
-        self._shared = Shared(self.stages, options, VoiceDetector(), transcriber)
+        self._shared = Shared(self.stages, options, detector, transcriber)
 
     @property
     def max_sessions(self) -> int:
@@ -79,7 +80,7 @@ class MiniCpm:
     def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
         return in_spare_time(read_aloud(self.stages, request))
 
-    async def transcribe(self, samples: Samples, options: Transcription) -> str:
+    async def transcribe(self, samples: Samples, options: Transcription) -> Recognition:
         if self._shared.transcriber is None:
             raise Refused(
                 "unsupported_model",

@@ -109,13 +109,13 @@ def fed(monkeypatch):
 @pytest.fixture
 def transcribed(monkeypatch):
     """The clips that reach Whisper."""
-    clips, transcribe = [], Transcriber.transcribe
+    clips, transcribe = [], Transcriber._read_speech
 
     def spy(transcriber, samples, options):
         clips.append(samples)
         return transcribe(transcriber, samples, options)
 
-    monkeypatch.setattr(Transcriber, "transcribe", spy)
+    monkeypatch.setattr(Transcriber, "_read_speech", spy)
     return clips
 
 
@@ -222,8 +222,8 @@ async def test_base_reads_its_text_aloud_once_and_only_after_the_first_append(fe
     heard = await shared_cascade().transcribe(
         resample(audio, OUTPUT_RATE_HZ, RATE), Transcription()
     )
-    assert "is lovely today" in heard
-    assert "river" in heard
+    assert "is lovely today" in heard.text
+    assert "river" in heard.text
 
 
 @pytest.mark.parametrize("opening", [ReadAloud(QUESTION), UserMessage(QUESTION)])
