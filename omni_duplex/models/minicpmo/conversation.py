@@ -346,7 +346,7 @@ class MiniCpmConversation:
         assert self._shared.transcriber is not None
         try:
             with spare_work():  # nobody's audio waits for it, so it runs between the units' rounds
-                text = await self._shared.transcriber.transcribe(samples, options)
+                text = (await self._shared.transcriber.transcribe(samples, options)).text
         except Exception:
             logger.exception("Transcription failed")
             await self._outbox.put(outputs.TranscriptFailed(item_id, "Transcription failed."))
