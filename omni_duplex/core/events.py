@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from omni_duplex.core.items import FunctionCall, Item, Message
-from omni_duplex.core.outputs import Ended, InputRejected, TranscriptFailed, UnitEnded
+from omni_duplex.core.outputs import Ended, InputRejected, UnitEnded
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Settings
 
@@ -50,6 +50,12 @@ class InputTranscribed:
     item_id: str
     transcript: str
     duration_s: float
+
+
+@dataclass(frozen=True)
+class TranscriptFailed:
+    item_id: str
+    message: str
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Message:
     status: ItemStatus = "completed"
     audio_samples: int = 0  # at the input rate for a user, the output rate for the assistant
     spans: tuple[Span, ...] = ()
+    clip_id: str | None = None  # of a user's audio: unlike `id`, which a client may use again
 
     def truncated(self, sample: int) -> "Message":
         heard = [
@@ -103,6 +104,10 @@ class History:
         if item_id not in self._items:
             raise Refused(code, f"The conversation has no item with id {item_id!r}.", param)
         return self._items[item_id]
+
+    def with_clip(self, clip_id: str) -> Message | None:
+        messages = (each for each in reversed(self._items.values()) if isinstance(each, Message))
+        return next((each for each in messages if each.clip_id == clip_id), None)
 
     def previous_id(self, item_id: str) -> str | None:
         ids = list(self._items)

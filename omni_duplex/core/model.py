@@ -53,7 +53,7 @@ class Conversation(Protocol):
 
     def hear(self, heard: Heard) -> None: ...
 
-    def commit(self, item_id: str, samples: Samples) -> None:
+    def commit(self, clip_id: str, samples: Samples) -> None:
         """`samples` are a finished user turn: streamed audio, or an item made from a clip."""
 
     def flush(self) -> None:

@@ -27,13 +27,13 @@ class Scanned:
 
 @dataclass(frozen=True)
 class Transcript:
-    item_id: str
+    clip_id: str
     text: str
 
 
 @dataclass(frozen=True)
 class TranscriptFailed:
-    item_id: str
+    clip_id: str
     message: str
 
 

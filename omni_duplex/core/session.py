@@ -91,9 +91,15 @@ class Session:
     ) -> list[Event]:
         """Add a client's item. `audio` is the clip of a user message that has one."""
         self._history.check_insert(item, previous_item_id)
+        if any(each.item and each.item.id == item.id for each in self._responses.values()):
+            message = f"A response is still writing the item with id {item.id!r}."
+            raise Refused("item_create_duplicate_item_id", message, "item.id")
+        clip_id = new_id("clip")
+        if audio is not None and isinstance(item, Message):
+            item = replace(item, clip_id=clip_id)
         self._conversation.tell(item)
         if audio is not None:
-            self._conversation.commit(item.id, audio)
+            self._conversation.commit(clip_id, audio)
         self._history.insert(item, previous_item_id)
         return [events.ItemAdded(item, self._history.previous_id(item.id))]
 
@@ -184,10 +190,8 @@ class Session:
                 if self.settings.turn_detection and self._input.phase is InputPhase.QUIET:
                     self._input.drop_before(output.sample - KEPT_QUIET_SAMPLES)
                 return []
-            case outputs.Transcript():
+            case outputs.Transcript() | outputs.TranscriptFailed():
                 return self._on_transcript(output)
-            case outputs.TranscriptFailed():
-                return [output] if self.settings.transcription else []
             case outputs.UnitEnded() | outputs.InputRejected():
                 return [output]
             case outputs.Started():
@@ -224,16 +228,20 @@ class Session:
         try:
             told += self._commit(ended.end_sample)
         except Refused as refusal:
-            told.append(outputs.TranscriptFailed(self._input.item_id, refusal.message))
+            told.append(events.TranscriptFailed(self._input.item_id, refusal.message))
             self._input.finish(ended.end_sample)
             return told
         self._answer_owed = detection.create_response and not self.settings.duplex.model_decides
         return told + self._answer_if_owed()
 
-    def _on_transcript(self, transcript: outputs.Transcript) -> list[Event]:
-        item = transcript.item_id in self._history and self._history.get(transcript.item_id)
-        if not isinstance(item, Message):
+    def _on_transcript(
+        self, transcript: outputs.Transcript | outputs.TranscriptFailed
+    ) -> list[Event]:
+        if (item := self._history.with_clip(transcript.clip_id)) is None:
             return []
+        if isinstance(transcript, outputs.TranscriptFailed):
+            failed = events.TranscriptFailed(item.id, transcript.message)
+            return [failed] if self.settings.transcription else []
         self._history.update(replace(item, text=transcript.text))
         if self.settings.transcription is None:
             return []
@@ -242,7 +250,8 @@ class Session:
 
     def _commit(self, end_sample: int) -> list[Event]:
         samples = self._input.peek(end_sample)
-        item = Message(self._input.item_id, "user", None, True, audio_samples=len(samples))
+        item_id = self._input.item_id  # random, so it can name the clip too
+        item = Message(item_id, "user", None, True, audio_samples=len(samples), clip_id=item_id)
         self._conversation.commit(item.id, samples)
         self._input.finish(end_sample)
         self._history.insert(item)

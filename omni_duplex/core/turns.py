@@ -59,7 +59,8 @@ class TurnPolicy:
         self.input_pending = True
 
     def request_start(self) -> None:
-        """The client asked for a response."""
+        """The client asked for a response, which overrules the opening units of listening."""
+        self._forced_listens_left = 0
         self.start_owed = True
 
     def withdraw(self) -> None:

@@ -179,3 +179,10 @@ def test_a_full_history_forgets_its_oldest_items_but_never_the_new_one():
     history.insert(Message("first", "system", "Hi"), "root")
     ids = [item.id for item in history.snapshot()]
     assert (ids[:2], len(ids)) == (["first", "2"], MAX_ITEMS)
+
+
+def test_the_id_of_an_item_that_is_being_written_cannot_be_taken(session):
+    _, item_id = speak(session, "One two.")
+    session.delete_item(item_id)
+    with pytest.raises(Refused, match="still writing"):
+        session.create_item(Message(item_id, "user", "Hi"))

@@ -130,6 +130,7 @@ def trace_settings(trace, clip):
         instructions=core.Instructions(given["system_prompt"]),
         opening=opening,
         voice=core.Voice(reference=clip if given["reference_audio_in_prompt"] else None),
+        voice_in_prompt=False,
         turn_detection=None,
         sampling=GREEDY,
         duplex=core.Duplex(

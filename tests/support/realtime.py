@@ -9,7 +9,7 @@ async with sdk_client(served) as client:
 import asyncio
 import base64
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import websockets
 from openai import AsyncOpenAI
@@ -115,7 +115,11 @@ async def duplex_client(served, **session):
     """A `duplex=1` session built from its first message. It is closed, not left to be resumed."""
     async with raw_client(served, "duplex=1&autostart=0") as client:
         await client.update(**session)
-        yield client
+        try:
+            yield client
+        finally:
+            with suppress(websockets.ConnectionClosed):
+                await client.send("session.close")
 
 
 async def close_code(client):

@@ -13,7 +13,13 @@ from tests.support import minicpmo as traces
 def duplex(opening=None, speaks=False, **options):
     turns = Duplex(model_decides=True, **options)
     return Settings(
-        None, opening, speaks, turn_detection=None, sampling=traces.GREEDY, duplex=turns
+        None,
+        opening,
+        speaks,
+        turn_detection=None,
+        sampling=traces.GREEDY,
+        duplex=turns,
+        voice_in_prompt=False,
     )
 
 

@@ -92,8 +92,8 @@ class Commands:
     def observe(self, output: Output) -> None:
         self.tell(self._session.observe(output))
         if isinstance(output, Transcript | TranscriptFailed):
-            was_unjudged = output.item_id in self._unjudged_items
-            self._unjudged_items.discard(output.item_id)
+            was_unjudged = output.clip_id in self._unjudged_items
+            self._unjudged_items.discard(output.clip_id)
             if was_unjudged and isinstance(output, Transcript) and output.text.strip():
                 try:
                     self._respond_unless_busy()

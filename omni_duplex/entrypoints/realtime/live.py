@@ -29,7 +29,6 @@ from omni_duplex.entrypoints.realtime.requests import receive_event
 logger = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 0.5
-_DELIBERATE_CLOSE_CODES = (1000, 1001)
 _READER_HEADROOM = 3  # only replies to a client's own events pause reading, so it can cancel
 
 
@@ -166,9 +165,8 @@ class LiveSession:
                 self._last_traffic_s = time.monotonic()
                 if self.commands.asks_to_close:
                     self.end(CLOSED)
-        except WebSocketDisconnect as closed:
-            if closed.code in _DELIBERATE_CLOSE_CODES:
-                self.end(DISCONNECTED)
+        except WebSocketDisconnect:
+            pass  # `attach` ends the session, or keeps it for a resume
         except Exception:
             logger.exception("%s: an event could not be handled", self.id)
             self.end(_FAILED)
@@ -231,7 +229,8 @@ class LiveSession:
             self.outbox.put(error_event(refusal, self._service.metrics))
         if self._is_duplex:
             kind = "session.expired" if has_expired else "session.closed"
-            self.outbox.put({"type": kind, "session_id": self.id, "reason": farewell.reason})
+            reason = "client_close" if farewell is CLOSED else farewell.reason  # vllm-omni's word
+            self.outbox.put({"type": kind, "session_id": self.id, "reason": reason})
         self.outbox.close()
 
 

@@ -8,7 +8,7 @@ from typing import assert_never
 from omni_duplex.core import events
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import FunctionCall, Item, Message, new_id
-from omni_duplex.core.outputs import InputRejected, TranscriptFailed, UnitEnded
+from omni_duplex.core.outputs import InputRejected, UnitEnded
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.entrypoints.errors import error_fields
 from omni_duplex.entrypoints.metrics import Metrics
@@ -91,7 +91,7 @@ class Narrator:
                     self._transcription(
                         "completed", event.item_id, transcript=event.transcript, usage=usage
                     )
-                case TranscriptFailed():
+                case events.TranscriptFailed():
                     error = {"type": "transcription_error", "code": "transcription_failed"}
                     self._transcription(
                         "failed", event.item_id, error=error | {"message": event.message}

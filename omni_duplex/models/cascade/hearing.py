@@ -81,7 +81,7 @@ class Hearing:
             self._appends.put_nowait(None)
         self._reset_is_last = True
 
-    def commit(self, item_id: str, samples: Samples) -> None:
+    def commit(self, clip_id: str, samples: Samples) -> None:
         weight = max(len(samples), MIN_TURN_SAMPLES)
         self._check_room(self._untranscribed_samples + weight)
         self._untranscribed_samples += weight
@@ -90,15 +90,15 @@ class Hearing:
             self._final_draft = None
         else:
             draft = None
-        self._turns.put_nowait((item_id, samples, draft))
-        self._transcripts[item_id] = asyncio.get_running_loop().create_future()
+        self._turns.put_nowait((clip_id, samples, draft))
+        self._transcripts[clip_id] = asyncio.get_running_loop().create_future()
         if len(self._transcripts) > MAX_ITEMS:
             del self._transcripts[next(iter(self._transcripts))]
 
     async def with_transcript(self, item: Item) -> Item:
         """`item` once its words are known. Its text stays None if they could not be."""
-        if isinstance(item, Message) and item.text is None and item.id in self._transcripts:
-            return replace(item, text=await asyncio.shield(self._transcripts[item.id]))
+        if isinstance(item, Message) and item.text is None and item.clip_id in self._transcripts:
+            return replace(item, text=await asyncio.shield(self._transcripts[item.clip_id]))
         return item
 
     def _check_room(self, pending_samples: int) -> None:
@@ -167,15 +167,15 @@ class Hearing:
 
     async def _transcribe(self) -> None:
         while True:
-            item_id, samples, draft = await self._turns.get()
+            clip_id, samples, draft = await self._turns.get()
             text = await (draft.text if draft else self._read(samples))
             self._untranscribed_samples -= max(len(samples), MIN_TURN_SAMPLES)
             await self._outbox.put(
-                TranscriptFailed(item_id, "Speech recognition failed; see the server's log.")
+                TranscriptFailed(clip_id, "Speech recognition failed; see the server's log.")
                 if text is None
-                else Transcript(item_id, text)
+                else Transcript(clip_id, text)
             )
-            if (waiting := self._transcripts.get(item_id)) and not waiting.done():
+            if (waiting := self._transcripts.get(clip_id)) and not waiting.done():
                 waiting.set_result(text)
 
     async def _read(self, samples: Samples) -> str | None:

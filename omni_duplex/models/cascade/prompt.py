@@ -15,6 +15,8 @@ DEFAULT_INSTRUCTIONS = (
     "You are a helpful voice assistant. Your words are spoken aloud, so answer in one or two "
     "short, plain sentences, without lists or Markdown."
 )
+# Stands before a greeting, since some chat templates insist that the user speaks first.
+GREETING_CUE = "(The conversation begins.)"
 # Shares of the prompt's room. Dropping many turns at once leaves the cached prefix valid for long.
 KEPT_SHARE = 0.5
 EARLY_SHARE = 0.85  # between turns, when nobody waits for the new prefix
@@ -35,7 +37,7 @@ class Prompt:
 class _Entry:
     """Messages that stay or go together."""
 
-    item_id: str
+    item: Item  # all of it, since a client may use an id again
     messages: list[Json]
 
 
@@ -45,10 +47,10 @@ def _entries(items: Sequence[Item], calls_tools: bool) -> list[_Entry]:
     entries = []
     for item in items:
         if isinstance(item, Message) and item.text and item.text.strip():
-            entries.append(_Entry(item.id, [{"role": item.role, "content": item.text}]))
+            entries.append(_Entry(item, [{"role": item.role, "content": item.text}]))
         elif isinstance(item, FunctionOutput):
             call = calls.pop(item.call_id, None)  # once, however many outputs name it
-            entries.append(_Entry(item.id, _exchange(call if calls_tools else None, item)))
+            entries.append(_Entry(item, _exchange(call if calls_tools else None, item)))
     return entries
 
 
@@ -68,6 +70,9 @@ def _prompt(settings: Settings, entries: Sequence[_Entry], calls_tools: bool) ->
     messages = [message for entry in entries for message in entry.messages]
     if given or not messages or messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": given or DEFAULT_INSTRUCTIONS})
+    spoken = (index for index, each in enumerate(messages) if each["role"] != "system")
+    if (first := next(spoken, None)) is not None and messages[first]["role"] == "assistant":
+        messages.insert(first, {"role": "user", "content": GREETING_CUE})
     merged = []
     for _, group in groupby(messages, key=lambda message: message["role"]):
         *earlier, last = group  # many templates insist that roles alternate
@@ -90,14 +95,15 @@ class Window:
         self._count_tokens = count_tokens
         self._room_tokens = max_context - min(max_context // 4, MAX_REPLY_RESERVE_TOKENS)
         self._calls_tools = calls_tools
-        self._dropped_ids: frozenset[str] = frozenset()
+        self._dropped: frozenset[Item] = frozenset()
 
     def check(self, settings: Settings) -> None:
-        if self._count(settings, []) > EARLY_SHARE * self._room_tokens:
+        tokens, limit = self._count(settings, []), int(EARLY_SHARE * self._room_tokens)
+        if tokens > limit:
             raise Refused(
                 "context_length_exceeded",
-                "The instructions and tools are too long for the language model: they may take "
-                f"about {int(EARLY_SHARE * self._room_tokens)} tokens.",
+                f"The instructions and tools are too long: about {tokens} tokens, and the limit is "
+                f"{limit}. Shorten them, or start the server with a larger --max-context.",
                 "session.instructions",
             )
 
@@ -108,12 +114,12 @@ class Window:
         pinned = list(takewhile(lambda entry: entry.messages[0]["role"] == "system", entries))
         turns = entries[len(pinned) :]
         # A client may delete recent items or bring its own, so the newest is never held dropped.
-        dropped = frozenset() if question.out_of_band else self._dropped_ids
-        kept = [entry for entry in turns[:-1] if entry.item_id not in dropped] + turns[-1:]
+        dropped = frozenset() if question.out_of_band else self._dropped
+        kept = [entry for entry in turns[:-1] if entry.item not in dropped] + turns[-1:]
         if self._count(settings, pinned + kept) > self._room_tokens * (EARLY_SHARE if early else 1):
             kept = self._newest(settings, pinned, kept)
             if not question.out_of_band:
-                self._dropped_ids = frozenset(e.item_id for e in turns[: len(turns) - len(kept)])
+                self._dropped = frozenset(e.item for e in turns[: len(turns) - len(kept)])
         return _prompt(settings, pinned + kept, self._calls_tools)
 
     def _newest(self, settings: Settings, pinned: list[_Entry], kept: list[_Entry]) -> list[_Entry]:
@@ -129,8 +135,8 @@ class Window:
             if tokens_from(start) <= self._room_tokens:
                 return kept[start:]
         raise ResponseFailed(
-            "The last message is too long for the language model: with the instructions it may "
-            f"take about {self._room_tokens} tokens."
+            "The last message is too long for the language model: with the instructions, the "
+            f"limit is {self._room_tokens} tokens. The server's --max-context sets it."
         )
 
     def _count(self, settings: Settings, entries: Sequence[_Entry]) -> int:

@@ -25,7 +25,7 @@ from omni_duplex.models.minicpmo.dialogue import Dialogue, Outcome, Unit
 from omni_duplex.models.minicpmo.intake import Intake, Start, Typed, Work
 from omni_duplex.models.minicpmo.reading import budget_s, read_aloud
 from omni_duplex.models.minicpmo.stages import Stages
-from omni_duplex.models.minicpmo.voices import MAX_REFERENCE_TOKENS
+from omni_duplex.models.minicpmo.voices import count_reference_tokens
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.outbox import Outbox
 from omni_duplex.models.whisper import Transcriber
@@ -59,7 +59,8 @@ class _Response:
     settings: Settings
     max_units: int | None = None
     plays_until_s: float | None = None  # only when it is clocked by us, not by the microphone
-    units: int = 0
+    units: int = 0  # spoken
+    silent_units: int = 0  # of input, made up for it
     tokens: int = 0
 
     @property
@@ -120,15 +121,15 @@ class MiniCpmConversation:
         self._intake.add_audio(heard)
         self._has_input = True
 
-    def commit(self, item_id: str, samples: Samples) -> None:
+    def commit(self, clip_id: str, samples: Samples) -> None:
         wanted = self._shared.transcriber and self._settings.transcription
         if wanted and len(self._transcripts) >= MAX_PENDING_TRANSCRIPTS:
             raise Refused("input_queue_full", "Too many turns are waiting to be transcribed.")
-        if item_id == self._clip_id:  # streamed audio has been heard already
+        if clip_id == self._clip_id:  # streamed audio has been heard already
             self._intake.add_clip(samples)
             self._has_input = True
         if wanted:
-            task = self._spawn(self._transcribe(item_id, samples, wanted))
+            task = self._spawn(self._transcribe(clip_id, samples, wanted))
             self._transcripts.add(task)
             task.add_done_callback(self._transcripts.discard)
 
@@ -141,8 +142,8 @@ class MiniCpmConversation:
     def tell(self, item: Item) -> None:
         if not isinstance(item, Message):
             return
-        if item.role == "user" and item.is_audio:
-            self._clip_id = item.id
+        if item.clip_id:
+            self._clip_id = item.clip_id
         elif item.text and item.text.strip():
             self._check_length(item.text, SEGMENT_SHARE, "item.content")
             self._intake.add_note(Typed(item.role, item.text))
@@ -167,6 +168,7 @@ class MiniCpmConversation:
         self._has_input = True
         if self._response:
             self._dialogue.interrupt()
+            self._end(self._response, Ending.CLIENT_CANCELLED)
         self._response = _Response(request.response_id, request.settings, MAX_REQUESTED_UNITS)
 
     def cancel(self, response_id: str) -> None:
@@ -208,7 +210,8 @@ class MiniCpmConversation:
     def _check(self, settings: Settings) -> None:
         if settings.transcription and self._shared.transcriber:
             self._shared.transcriber.check(settings.transcription)
-        reference = MAX_REFERENCE_TOKENS if settings.voice.reference else 0
+        clip = self._stages.voices.clip_in_prompt(settings)
+        reference = count_reference_tokens(clip) if clip else 0
         texts = [each.text for each in (settings.instructions, settings.opening) if each]
         self._check_length("\n".join(texts), PROMPT_SHARE, "instructions", reference)
 
@@ -233,7 +236,7 @@ class MiniCpmConversation:
             raise Refused(
                 "context_length_exceeded",
                 f"The text is longer than the {limit} tokens that this server's context of "
-                f"{self._stages.max_context} has for it.",
+                f"{self._stages.max_context} has for it. The server's --max-context sets that.",
                 param,
             )
 
@@ -253,6 +256,9 @@ class MiniCpmConversation:
                 if response := self._response:
                     self._dialogue.interrupt()
                     self._end(response, Ending.FAILED, "The model failed during this response.")
+                else:
+                    message = "The model failed on part of the input, and goes on without it."
+                    self._outbox.put_nowait(outputs.InputRejected("server_error", message, None))
 
     async def _next_work(self) -> Work | None:
         """None means that the settings changed."""
@@ -267,8 +273,13 @@ class MiniCpmConversation:
                 return work
             due_s = self._response.plays_until_s if self._response else None
             wait_s = None if due_s is None else due_s - LEAD_S - time.monotonic()
-            if wait_s is not None and wait_s <= 0:
-                return Unit(silence(UNIT_SAMPLES), time.monotonic())
+            if (response := self._response) and wait_s is not None and wait_s <= 0:
+                response.silent_units += 1
+                if response.silent_units <= MAX_REQUESTED_UNITS + 1:  # the last closes the turn
+                    return Unit(silence(UNIT_SAMPLES), time.monotonic())
+                self._dialogue.interrupt()
+                self._end(response, Ending.MAX_OUTPUT_TOKENS)
+                continue
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait_s):
                     await self._awake.wait()
@@ -342,16 +353,16 @@ class MiniCpmConversation:
         context_tokens = len(self._dialogue.context.tokens)
         self._outbox.put_nowait(Ended(response.id, ending, error, context_tokens, response.tokens))
 
-    async def _transcribe(self, item_id: str, samples: Samples, options: Transcription) -> None:
+    async def _transcribe(self, clip_id: str, samples: Samples, options: Transcription) -> None:
         assert self._shared.transcriber is not None
         try:
             with spare_work():  # nobody's audio waits for it, so it runs between the units' rounds
                 text = (await self._shared.transcriber.transcribe(samples, options)).text
         except Exception:
             logger.exception("Transcription failed")
-            await self._outbox.put(outputs.TranscriptFailed(item_id, "Transcription failed."))
+            await self._outbox.put(outputs.TranscriptFailed(clip_id, "Transcription failed."))
         else:
-            await self._outbox.put(outputs.Transcript(item_id, text))
+            await self._outbox.put(outputs.Transcript(clip_id, text))
 
     def _respond_aside(self, request: ResponseRequest) -> None:
         """An out-of-band response must leave this cache alone, so it takes a session of its own."""

@@ -145,7 +145,7 @@ class Dialogue:
 
     async def _follow(self, settings: Settings) -> None:
         """New instructions or a new voice replace the prompt, and the units are read again."""
-        clip = settings.voice.reference
+        clip = self._stages.voices.clip_in_prompt(settings)
         wanted = settings.instructions, clip.digest if clip else None
         if wanted != self._prompted:
             self._voice = await self._stages.voices.get(clip)

@@ -188,8 +188,6 @@ class Intake:
         self._accepted_samples, self._accepted_frames, self._accepted_tiles = samples, 0, 0
 
     def _end_partial(self, how: _Partial) -> None:
-        if self._accepted_samples or self._accepted_frames:
-            self._pending_samples += UNIT_SAMPLES - self._accepted_samples
         self._begin_count(0)
         if not self._entries or self._entries[-1] is not how:
             self._put(how)
@@ -199,6 +197,7 @@ class Intake:
             self._listener.reset()
         if not (self._filled or self._unit.frames):
             return
+        self._pending_samples += UNIT_SAMPLES - self._filled  # its padding
         self._finish_unit(time.monotonic())
         if how is _Partial.DISCARD:
             self._work.rotate()

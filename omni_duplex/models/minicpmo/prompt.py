@@ -7,7 +7,7 @@ from omni_duplex.core.settings import Instructions, ReadAloud, UserMessage
 from omni_duplex.engine.feeding import Token
 from omni_duplex.models.minicpmo.tokens import Tokens
 
-# The checkpoint was trained on these words.
+# The authors' words.
 DUPLEX_SYSTEM = "Streaming Omni Conversation."
 MEMORY_MARKER = "\n\nprevious: "
 _CLONE_BEFORE = "Clone the voice in the provided audio prompt."
@@ -15,7 +15,7 @@ _CLONE_AFTER = "As an assistant, you will speak using this voice style."
 _CHAT_SYSTEM = (
     "You are a helpful assistant. You can accept audio and text input and output voice and text."
 )
-_READ_ALOUD = "Please read this aloud: "
+_READ_ALOUD = "Please read this aloud: "  # our own: the authors' code has no such request
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch import Tensor
 from omni_duplex.audio.files import MAX_REFERENCE_S, reference_clip
 from omni_duplex.core.errors import Refused, SetupError
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
-from omni_duplex.core.settings import ReferenceClip
+from omni_duplex.core.settings import ReferenceClip, Settings
 from omni_duplex.engine.feeding import Token, embedded
 from omni_duplex.engine.hub import require
 from omni_duplex.engine.precedence import is_spare, usable_cores
@@ -31,7 +31,7 @@ from omni_duplex.models.minicpmo.conformer import FRAMES_PER_CODE
 
 CODES_PER_S = 25
 MAX_VOICE_FRAMES = int(MAX_REFERENCE_S * CODES_PER_S * FRAMES_PER_CODE)
-MAX_REFERENCE_TOKENS = int(MAX_REFERENCE_S * 10)
+_REFERENCE_TOKENS_PER_S = 10
 TYPICAL_VOICE_S = 6
 SPEAKER_FILE = f"{CODE2WAV_FOLDER}/campplus.onnx"
 _TOKENIZER_FILE = f"{CODE2WAV_FOLDER}/speech_tokenizer_v2_25hz.onnx"
@@ -64,6 +64,10 @@ class VoiceNetworks:
         codes = _run(self._tokenizer, mel, np.array([mel.shape[2]], np.int32))
         speaker = _run(self._speaker, spectra.speaker_fbank(samples)[None].numpy())
         return Identity(codes.flatten().tolist(), torch.from_numpy(speaker[0]))
+
+
+def count_reference_tokens(clip: ReferenceClip) -> int:
+    return -(-len(clip.samples_16k) * _REFERENCE_TOKENS_PER_S // INPUT_RATE_HZ)
 
 
 def _open_network(path: Path) -> onnxruntime.InferenceSession:
@@ -120,6 +124,9 @@ class Voices:
         self._known: OrderedDict[str, VoicePrompt] = OrderedDict()  # least recently used first
         # By digest and `is_spare`: a session must not wait for work that is at the back of a queue.
         self._preparing: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
+
+    def clip_in_prompt(self, settings: Settings) -> ReferenceClip | None:
+        return settings.voice.reference or (self.default if settings.voice_in_prompt else None)
 
     async def get(self, clip: ReferenceClip | None) -> VoicePrompt:
         """Those who ask for a clip at the same time share the work."""

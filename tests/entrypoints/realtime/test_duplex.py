@@ -12,6 +12,7 @@ from omni_duplex.audio.pcm import decode_pcm, encode_pcm
 from omni_duplex.core import settings as core
 from omni_duplex.core.model import Capabilities
 from omni_duplex.core.outputs import InputRejected
+from tests.support.misbehaviour import resumed
 from tests.support.realtime import audio_of, duplex_client, of_type, raw_client, transcript_of
 from tests.support.scripted import REPLY, tone
 from tests.support.server import wait_until
@@ -122,6 +123,7 @@ async def test_a_refused_opening_is_an_error_and_holds_no_slot(scripted, model):
             assert (await client.receive())["error"]["code"] == code
         assert not model.conversations
         await client.update()
+        await client.send("session.close")
 
 
 async def test_sessions_share_a_decoded_clip_and_are_told_if_it_is_unused(scripted, model):
@@ -224,6 +226,7 @@ async def test_the_models_refusal_and_manual_control_are_errors(scripted, native
         assert (await client.update())["extra_body"]["force_listen_count"] == 1
         await client.send("barge_in")
         assert (await client.error())["code"] == "unsupported_event"
+        await client.send("session.close")
 
 
 @pytest.mark.parametrize("pause", [QUIET_SECOND, b""], ids=["detected", "cut off by the commit"])
@@ -271,6 +274,17 @@ async def test_a_dropped_session_resumes_with_nothing_lost_or_repeated(scripted,
             await third.say("Again")
             await third.next("response.done")
             await client.socket.wait_closed()
+            await third.send("session.close")
     assert len(model.conversations) == 1
     wait_until(lambda: model.open_conversations == 0)
     assert scripted.metric("omni_duplex_sessions_parked") == 0
+
+
+async def test_only_session_close_ends_a_duplex_session_at_once(scripted, model):
+    async with raw_client(scripted, "duplex=1") as first:
+        await first.next("session.created")
+    assert first.socket.close_code == 1000
+    async with resumed(scripted, first) as second:
+        await second.send("session.close")
+        assert (await second.next("session.closed"))["reason"] == "client_close"
+    assert (len(model.conversations), model.open_conversations) == (1, 0)

@@ -1,6 +1,7 @@
 """The real en_US-ljspeech-medium voice."""
 
 import asyncio
+import signal
 import subprocess
 import sys
 from contextlib import aclosing
@@ -206,3 +207,15 @@ def test_a_run_of_combining_marks_is_cut_before_it_is_normalised(marks):
     spoken = speakable(f"Hello{marks * 2000} there")
     assert len(spoken) < 100
     assert (spoken[:4], spoken[-6:]) == ("Hell", " there")
+
+
+async def test_closing_does_not_wait_for_a_hung_phonemizer():
+    speaker = await asyncio.to_thread(load_piper, None)
+    hung = speaker._phonemizer._child
+    hung.send_signal(signal.SIGSTOP)
+    speaking = asyncio.create_task(heard(speaker, "Hello."))
+    await asyncio.sleep(0.2)
+    await asyncio.to_thread(speaker.close)
+    with pytest.raises(RuntimeError, match="closed"):
+        await speaking
+    assert speaker._phonemizer._child is hung

@@ -143,3 +143,13 @@ def test_outputs_cannot_multiply_a_calls_arguments():
     outputs = (FunctionOutput(str(n), "call_a", "Noon") for n in range(50))
     prompt = Window(lambda _: 0, CONTEXT, calls_tools=True).fit(Question(BRIEF, (call, *outputs)))
     assert (str(prompt).count(call.arguments), str(prompt).count("Noon")) == (1, 50)
+
+
+def test_a_greeting_follows_a_user_turn(window):
+    prompt = window.fit(Question(BRIEF, (Message("a", "assistant", "Welcome!"), user("Hi"))))
+    assert [role for role, _ in contents(prompt)] == ["system", "user", "assistant", "user"]
+
+
+def test_the_refusal_of_instructions_gives_their_size_the_limit_and_the_flag(window):
+    with pytest.raises(Refused, match=r"about 4\d\d tokens.*limit is 255.*--max-context"):
+        window.check(Settings(Instructions("word " * 400)))

@@ -45,6 +45,7 @@ async def replay_over_socket(served, name):
     extra_body = {
         "talker_temperature": 0,
         "silence_gate": False,
+        "voice_in_prompt": False,
         "force_listen_count": given["force_listen_count"],
         "max_new_speak_tokens_per_chunk": given["max_tokens_per_unit"],
         "duplex_initial_user_text": given.get("seeded_text"),
@@ -255,3 +256,46 @@ async def test_a_transcription_takes_no_turn_inside_a_unit(monkeypatch):
             await other.next("duplex.unit")
             await client.next("conversation.item.input_audio_transcription.completed")
     assert "thinker" in order[: len(order) - order[::-1].index("call")]
+
+
+@pytest.mark.parametrize("extra_body", [{}, {"voice_in_prompt": False}])
+async def test_the_prompt_has_the_default_voice_unless_told_otherwise(
+    served, monkeypatch, extra_body
+):
+    stages, fed = served.service.model.stages, []
+    run = stages.thinker.run
+    monkeypatch.setattr(stages.thinker, "run", lambda items: fed.extend(items) or run(items))
+    async with duplex_client(served, extra_body=extra_body):
+        prompt = traces.plain_ids(token for feed in fed for token in feed.tokens)
+    voice = traces.record("duplex_reference")["prompt_ids"]
+    assert prompt.count(-1) == (0 if extra_body else sum(id_ < 0 for id_ in voice))
+
+
+async def test_a_request_overrules_the_opening_units_of_listening(served):
+    async with duplex_client(served, extra_body={"force_listen_count": 400}) as client:
+        await client.send("response.create", response={"max_output_tokens": 3})
+        events = await client.until("response.done")
+    assert audio_of(events)
+    assert not of_type(events, "response.listen")
+
+
+async def test_a_rejected_frame_gives_back_what_was_counted_for_it(served):
+    Image.effect_noise((64, 64), 50).save(file := io.BytesIO(), "PNG")
+    cut_off = encoded(file.getvalue()[:1000])
+    async with duplex_client(served) as client:
+        for _ in range(365):
+            await client.send("input_audio_buffer.append", audio="", video_frames=[cut_off])
+            assert (await client.error())["code"] == "invalid_image"
+            await client.send("input_audio_buffer.clear")
+        await client.append(bytes(32_000))
+        await client.next("duplex.unit")
+
+
+async def test_a_failed_listening_unit_is_reported_and_the_session_goes_on(served, monkeypatch):
+    async with duplex_client(served) as client, asyncio.timeout(30):
+        with monkeypatch.context() as patch:
+            patch.setattr(served.service.model.stages.audio, "run", lambda items: 1 / 0)
+            await client.append(bytes(32_000))
+            assert (await client.error())["code"] == "server_error"
+        await client.append(bytes(32_000))
+        assert (await client.next("duplex.unit"))["unit_index"] == 1

@@ -13,17 +13,19 @@ from omni_duplex.core import outputs
 from omni_duplex.core.errors import Exhausted, Refused, SpeechCutShort
 from omni_duplex.core.model import ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ending
+from omni_duplex.core.session import Session
 from omni_duplex.core.settings import (
     BasicWindow,
     Instructions,
     ReadAloud,
     Sampling,
+    Script,
     UserMessage,
     Voice,
 )
 from omni_duplex.core.turns import Phase
 from omni_duplex.engine.feeding import Feed
-from omni_duplex.models.minicpmo import reading
+from omni_duplex.models.minicpmo import conversation, reading
 from omni_duplex.models.minicpmo.talker import Utterance
 from tests.support import minicpmo as traces
 from tests.support.units import duplex, opened, unit, until
@@ -255,3 +257,25 @@ def test_long_text_is_read_in_passages_that_fit_and_lose_nothing(text):
     passages = reading.cut_passages(text)
     assert all(len(each.encode()) <= reading.MAX_PASSAGE_BYTES for each in passages)
     assert "".join(passages).replace(" ", "") == text.replace(" ", "")
+
+
+async def test_a_superseded_turn_ends_even_if_its_successor_was_cancelled(model, tokens, wishes):
+    wishes += [tokens.speak, WORD, tokens.chunk_eos]
+    settings = duplex(silence_gate=False)
+    async with opened(model, settings) as talk:
+        unread = await unit(talk)
+        session = Session(talk, settings)
+        session.create_response()
+        session.cancel_response()
+        for output in unread + await unit(talk):
+            session.observe(output)
+        assert not session.is_responding
+
+
+async def test_a_response_that_never_begins_ends_at_the_cap_on_made_up_input(model, monkeypatch):
+    monkeypatch.setattr(conversation, "MAX_REQUESTED_UNITS", 3)
+    settings = duplex(script=Script(listen_units=40))
+    async with opened(model, settings) as talk:
+        talk.respond(ResponseRequest("asked", settings, ()))
+        *units, ended = await until(talk, outputs.Ended)
+    assert (len(units), ended.ending) == (4, Ending.MAX_OUTPUT_TOKENS)

@@ -19,6 +19,7 @@ class Phonemizer:
         # -P: this folder must not come before the installed packages.
         self._command = [sys.executable, "-P", str(_CHILD), str(voice_config)]
         self._lock = threading.Lock()
+        self._is_closed = False
         self._child = self._start()
 
     def phonemize(self, texts: list[str]) -> list[list[str]]:
@@ -27,11 +28,20 @@ class Phonemizer:
                 if reply := self._ask(json.dumps(texts).encode() + b"\n"):
                     phonemes: list[list[str]] = json.loads(reply)
                     return phonemes
-                self.close()
+                self._stop()
+                if self._is_closed:
+                    raise RuntimeError("the phonemizer is closed")
                 self._child = self._start()
         raise RuntimeError("the phonemizer died twice on one text")
 
     def close(self) -> None:
+        """Also ends a request that is waiting for a hung child."""
+        self._is_closed = True
+        self._child.kill()
+        with self._lock:
+            self._stop()
+
+    def _stop(self) -> None:
         with contextlib.suppress(BrokenPipeError), self._child:
             self._child.kill()
 
@@ -47,7 +57,7 @@ class Phonemizer:
         try:
             requests.write(request)
             requests.flush()
-        except BrokenPipeError:
+        except (BrokenPipeError, ValueError):  # the child is dead, or its pipe closed
             return b""
         answered = select.poll()
         answered.register(replies, select.POLLIN)

@@ -67,8 +67,8 @@ class PiperSpeaker:
                 yield chunk
 
     def close(self) -> None:
+        self._phonemizer.close()  # first, since a worker may be waiting for it
         self._workers.close()
-        self._phonemizer.close()
 
 
 def load_piper(tts: str | None) -> PiperSpeaker:
