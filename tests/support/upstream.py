@@ -5,7 +5,9 @@ import os
 import select
 import sys
 import threading
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 HANG = object()  # in a script: send nothing more, and wait for the client to hang up
@@ -18,6 +20,26 @@ TOOL_TEMPLATE = (
     "{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+@dataclass
+class Raw:
+    """A script that sets its own status and headers. Bytes among events are sent as they are."""
+
+    events: Iterable
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+
+
+def call(index, call_id=None, **function):
+    return delta(tool_calls=[{"index": index, "id": call_id, "function": function}])
+
+
+def encoded(event):
+    if isinstance(event, bytes):
+        return event
+    data = event if isinstance(event, str) else json.dumps(event)
+    return f": ping\r\n\r\ndata: {data}\r\n\r\n".encode()
 
 
 def delta(finish_reason=None, **fields):
@@ -33,30 +55,37 @@ def words(text, finish_reason="stop"):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._send_json(200, {"data": self.server.cards, "pid": os.getpid()})
+        if self.server.listing:
+            return self._send(self.server.listing)
+        return self._send_json(200, {"data": self.server.cards, "pid": os.getpid()})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.authorization = self.headers["Authorization"]
         if "tools" in body and not self.server.takes_tools:
             return self._send_json(400, {"error": {"message": "no tool parser"}})
+        for name in self.server.refused_fields & body.keys():
+            return self._send_json(400, {"error": {"message": f"{name} is not supported"}})
         if not body.get("stream"):
             return self._send_json(200, {"choices": []})
         self.server.requests.append(body)
         script = self.server.scripts.pop(0) if self.server.scripts else words("Fine.")
         if isinstance(script, int):
             return self._send_json(script, {"error": {"message": "upstream's own words"}})
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
+        return self._send(script if isinstance(script, Raw) else Raw(script))
+
+    def _send(self, script):
+        self.send_response(script.status)
+        for name, value in {"Content-Type": "text/event-stream", **script.headers}.items():
+            self.send_header(name, value)
         self.end_headers()
-        for event in script:
-            if event is HANG:
-                if select.select([self.connection], [], [], 60)[0]:
-                    self.server.hung_up.set()
-                break
-            data = event if isinstance(event, str) else json.dumps(event)
-            self.wfile.write(f": ping\r\n\r\ndata: {data}\r\n\r\n".encode())
-        return None
+        with suppress(ConnectionError):
+            for event in script.events:
+                if event is HANG:
+                    if select.select([self.connection], [], [], 60)[0]:
+                        self.server.hung_up.set()
+                    break
+                self.wfile.write(encoded(event))
 
     def _send_json(self, status, body):
         self.send_response(status)
@@ -69,13 +98,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class FakeUpstream(ThreadingHTTPServer):
-    """Each streamed request takes the next of `scripts`: a list of events, or an error status."""
+    """Each streamed request takes the next of `scripts`: events, a `Raw`, or an error status."""
 
     def __init__(self, port=0):
         super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.cards = [{"id": "fake", "owned_by": "vllm", "max_model_len": 1024}]
         self.takes_tools = True
+        self.refused_fields = set()
+        self.listing = None  # a `Raw` to send in place of the cards
         self.scripts = []
         self.requests = []
         self.authorization = None

@@ -1,5 +1,6 @@
 """What the cascade asks of a chat model, whether it runs on the engine or behind a URL."""
 
+import re
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -10,6 +11,11 @@ from omni_duplex.core.settings import Settings
 
 class ResponseFailed(Exception):
     """One response cannot go on. The message is for the client."""
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can carry lone surrogates, which neither UTF-8 nor a tokenizer takes."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from omni_duplex.core.settings import Sampling, Settings
 from omni_duplex.engine.hub import fetch
 from omni_duplex.engine.language_model import Draw, LanguageModel, TextContext
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.cascade.chat import Deadline, Finish, Piece, Question
+from omni_duplex.models.cascade.chat import Deadline, Finish, Piece, Question, ResponseFailed
 from omni_duplex.models.cascade.markup import ReplyReader, forced_call_start
 from omni_duplex.models.cascade.prompt import Window
 from omni_duplex.models.cascade.template import ChatTemplate
@@ -84,7 +84,8 @@ class LocalChat:
 
     async def prepare(self, question: Question) -> None:
         prompt = await asyncio.to_thread(self._window.fit, question, early=True)
-        ids = await asyncio.to_thread(self._template.encode_ahead, prompt)
+        variables = question.settings.chat_template_kwargs
+        ids = await asyncio.to_thread(self._template.encode_ahead, prompt, variables)
         ids = ids[: self._model.engine.max_context]
         # In small steps: a turn that arrives meanwhile waits for one at most, and keeps the rest.
         step = max(self._model.engine.scheduler.platform.max_batch_tokens // 4, 1)
@@ -96,7 +97,10 @@ class LocalChat:
         settings = question.settings
         prompt = await asyncio.to_thread(self._window.fit, question)
         reply_start = forced_call_start(settings) if prompt.tools else ""
-        ids = await asyncio.to_thread(self._template.encode, prompt, reply_start)
+        variables = settings.chat_template_kwargs
+        ids = await asyncio.to_thread(self._template.encode, prompt, reply_start, variables)
+        if variables and len(ids) >= self._model.engine.max_context:  # the window counts without
+            raise ResponseFailed("chat_template_kwargs leave no room for a reply in --max-context.")
         reader = ReplyReader([tool.name for tool in settings.tools] if prompt.tools else [])
         detokenizer = self._template.decoder()
         draw = _draw(settings.sampling, bool(prompt.tools))
@@ -116,7 +120,8 @@ class LocalChat:
                 text, reply_start = reply_start + detokenizer.feed(token), ""
                 for piece in reader.feed(text):
                     yield piece
-                if count == settings.max_output_tokens:
+                finished = settings.parallel_tool_calls is False and reader.has_whole_call
+                if finished or count == settings.max_output_tokens:
                     break
         if finished:
             for piece in reader.finish():

@@ -4,24 +4,25 @@ import asyncio
 import json
 import logging
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing
-from typing import Any
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Annotated, Any
 
 import httpx
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from omni_duplex.core.errors import SetupError
-from omni_duplex.core.items import new_id
 from omni_duplex.core.settings import Settings, Tool
 from omni_duplex.models.cascade.chat import (
-    CallPiece,
     Deadline,
-    Finish,
     Piece,
     Question,
     ResponseFailed,
+    without_surrogates,
 )
-from omni_duplex.models.cascade.markup import ReplyReader
+from omni_duplex.models.cascade.completion import Completion
+from omni_duplex.models.cascade.http_body import BodyDecoder, read_events, read_slices
 from omni_duplex.models.cascade.prompt import Json, Prompt, Window, map_strings
 from omni_duplex.models.options import ModelOptions
 
@@ -29,10 +30,13 @@ logger = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 5.0
 TOKEN_TIMEOUT_S = 30.0
+USAGE_TIMEOUT_S = 2.0  # from the finish reason to `[DONE]`
+BODY_END_TIMEOUT_S = 0.05  # from `[DONE]` to the body's end
 WARM_UP_TIMEOUT_S = 300.0
 DEFAULT_MAX_CONTEXT = 8192
 DEFAULT_MAX_SESSIONS = 32
-MAX_REPLY_CHARACTERS = 200_000
+MAX_ERROR_BYTES = 64 << 10
+MAX_START_UP_BYTES = 8 << 20  # a gateway lists thousands of models
 BYTES_PER_TOKEN = 3  # the upstream's tokenizer is unknown, so err towards too many tokens
 
 # The start of a control token in the common chat formats. The upstream would obey it.
@@ -44,13 +48,22 @@ _WORD_JOINER = "\u2060"
 
 
 def _defuse(text: str) -> str:
-    text = re.sub("[\ud800-\udfff]", "\ufffd", text)
-    return _CONTROL_START.sub(rf"\g<0>{_WORD_JOINER}", text)
+    return _CONTROL_START.sub(rf"\g<0>{_WORD_JOINER}", without_surrogates(text))
 
 
 def _estimate_tokens(prompt: Prompt) -> int:
     text = json.dumps(vars(prompt), ensure_ascii=False)
     return len(text.encode(errors="replace")) // BYTES_PER_TOKEN
+
+
+class _ModelCard(BaseModel):
+    id: Annotated[str, Field(max_length=1024)]
+    owned_by: object = None
+    max_model_len: NonNegativeInt | None = None
+
+
+class _ModelList(BaseModel):
+    data: Annotated[list[_ModelCard], Field(fail_fast=True)]
 
 
 class Upstream:
@@ -65,17 +78,21 @@ class Upstream:
             raise SetupError("--llm-url must look like http://127.0.0.1:8001/v1")
         base = parsed.copy_with(path=parsed.path.rstrip("/") or "/v1")
         self.address = str(base.copy_with(username=None, password=None, query=None))
+        authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.client_options: dict[str, Any] = {
             "base_url": base,
-            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+            "headers": {"Accept-Encoding": "gzip", **authorization},
             "verify": httpx.create_ssl_context(),  # slow to make, so all sessions share it
             "trust_env": base.host not in ("localhost", "127.0.0.1", "::1"),  # proxies
         }
 
     def answers(self) -> bool:
         try:
-            with httpx.Client(**self.client_options, timeout=CONNECT_TIMEOUT_S) as client:
-                return not client.get("models").is_server_error
+            with (
+                httpx.Client(**self.client_options, timeout=CONNECT_TIMEOUT_S) as client,
+                client.stream("GET", "models") as reply,
+            ):
+                return not reply.is_server_error
         except httpx.TransportError:
             return False
 
@@ -90,55 +107,79 @@ class RemoteChatModel:
         try:
             with httpx.Client(**upstream.client_options, timeout=timeout) as client:
                 card = self._find_model(client, options.llm)
-                self.name: str = card["id"]
-                self.calls_tools = self._warm_up(client)
-        except httpx.HTTPStatusError as error:
-            reply = error.response
-            raise SetupError(
-                f"--llm-url {upstream.address} answered {reply.status_code}: {_reason(reply)}"
-            ) from error
-        except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:
+                self.name = card.id
+                self.max_tokens_field = self._find_max_tokens_field(client)
+                self.calls_tools = self._takes_tools(client)
+        except (httpx.HTTPError, ValueError, ResponseFailed) as error:
             raise SetupError(
                 f"--llm-url {upstream.address} does not answer as an OpenAI-compatible server: "
-                f"{error!r}. Start that server first."
+                f"{error!r:.300}. Start that server first."
             ) from error
-        self.is_vllm = card.get("owned_by") == "vllm"
-        limits = filter(None, [options.max_context, card.get("max_model_len")])
+        self.is_vllm = card.owned_by == "vllm"
+        limits = filter(None, [options.max_context, card.max_model_len])
         self.max_context: int = min(limits, default=DEFAULT_MAX_CONTEXT)
 
     def open(self) -> "RemoteChat":
         return RemoteChat(self)
 
-    def _find_model(self, client: httpx.Client, name: str | None) -> Json:
-        listing = client.get("models")
+    def _find_model(self, client: httpx.Client, name: str | None) -> _ModelCard:
+        listing = _fetch(client, "models")
         if name and listing.status_code == httpx.codes.NOT_FOUND:
-            return {"id": name}
-        cards: list[Json] = listing.raise_for_status().json()["data"]
+            return _ModelCard(id=name)
+        if not listing.is_success:
+            raise self._refusal(listing)
+        cards = _ModelList.model_validate_json(listing.content).data
         if name:
-            return next((card for card in cards if card["id"] == name), {"id": name})
+            return next((card for card in cards if card.id == name), _ModelCard(id=name))
         if len(cards) != 1:
-            names = ", ".join(card["id"] for card in cards[:10]) or "no model"
+            names = ", ".join(card.id for card in cards[:10]) or "no model"
             raise SetupError(f"{self.upstream.address} serves {names}. Choose one with --llm.")
         return cards[0]
 
-    def _warm_up(self, client: httpx.Client) -> bool:
-        """Whether the server takes tools. vLLM does only if it was started with a call parser."""
-        messages = [{"role": "user", "content": "Hello"}]
-        body = {"model": self.name, "messages": messages, "max_tokens": 1}
+    def _find_max_tokens_field(self, client: httpx.Client) -> str:
+        """The older name goes first: a server may ignore the newer one without a word."""
+        refusals = []
+        for field in ("max_tokens", "max_completion_tokens"):
+            if (reply := self._warm_up(client, {field: 1})).is_success:
+                return field
+            refusals.append(reply)
+        raise self._refusal(*refusals)
+
+    def _takes_tools(self, client: httpx.Client) -> bool:
+        """vLLM does only if it was started with a call parser."""
         function = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
         tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "auto"}
-        client.post("chat/completions", json=body).raise_for_status()
-        reply = client.post("chat/completions", json={**body, **tools})
+        reply = self._warm_up(client, {self.max_tokens_field: 1, **tools})
         if reply.is_error:
             logger.info("%s refuses tools: %s", self.upstream.address, _reason(reply))
         return reply.is_success
+
+    def _warm_up(self, client: httpx.Client, fields: Json) -> httpx.Response:
+        body = {"model": self.name, "messages": [{"role": "user", "content": "Hello"}], **fields}
+        return _fetch(client, "chat/completions", body)
+
+    def _refusal(self, *replies: httpx.Response) -> SetupError:
+        answers = dict.fromkeys(f"{reply.status_code}: {_reason(reply)}" for reply in replies)
+        return SetupError(f"--llm-url {self.upstream.address} answered {', then '.join(answers)}")
+
+
+def _fetch(client: httpx.Client, path: str, body: Json | None = None) -> httpx.Response:
+    """A whole response at start-up, bounded in size and in time."""
+    deadline_s, content = time.monotonic() + WARM_UP_TIMEOUT_S, bytearray()
+    with client.stream("POST" if body else "GET", path, json=body) as reply:
+        decoder = BodyDecoder(reply, MAX_START_UP_BYTES)
+        for raw in reply.iter_raw():
+            content += b"".join(decoder.feed(raw))
+            if time.monotonic() > deadline_s:
+                raise httpx.ReadTimeout(f"{path} did not end in {WARM_UP_TIMEOUT_S:.0f} s")
+    return httpx.Response(reply.status_code, content=bytes(content))
 
 
 def _reason(reply: httpx.Response) -> str:
     try:
         body = reply.json()
-        return str(body.get("error", body)["message"])[:300]
-    except (ValueError, KeyError, TypeError, AttributeError):
+        return without_surrogates(str(body.get("error", body)["message"])[:300])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return reply.reason_phrase
 
 
@@ -158,24 +199,25 @@ class RemoteChat:
 
     async def answer(self, question: Question, deadline: Deadline) -> AsyncGenerator[Piece, None]:
         prompt = await asyncio.to_thread(self._window.fit, question)
-        reading = _Reading()
+        body = self._body(prompt, question.settings)
+        request = self._client.build_request("POST", "chat/completions", json=body)
         try:
-            async with aclosing(self._stream(self._body(prompt, question.settings))) as chunks:
-                async for chunk in chunks:
-                    for piece in reading.feed(chunk):
-                        yield piece
-                    if reading.characters > MAX_REPLY_CHARACTERS:
-                        reading.finish_reason = "length"
-                        break
-            for piece in reading.finish():
-                yield piece
+            async with asyncio.timeout(TOKEN_TIMEOUT_S):
+                reply = await self._client.send(request, stream=True)
+            # Closing the reply drops the connection, which is how an upstream learns to stop.
+            async with aclosing(reply), aclosing(_read_pieces(reply)) as pieces:
+                if not reply.is_success:
+                    raise await self._failure(reply)
+                async for piece in pieces:
+                    yield piece
+                    await asyncio.sleep(0)  # one event can hold many pieces
         except (TimeoutError, httpx.TimeoutException) as error:
             raise ResponseFailed("The language model's server did not answer in time.") from error
+        except httpx.DecodingError as error:
+            raise ResponseFailed("The language model's server sent malformed gzip.") from error
         except httpx.HTTPError as error:
-            logger.warning("%s failed: %r", self._model.upstream.address, error)
+            logger.warning("%s failed: %.300r", self._model.upstream.address, error)
             raise ResponseFailed("The connection to the language model's server failed.") from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ResponseFailed("The language model's server sent a malformed reply.") from error
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -190,7 +232,7 @@ class RemoteChat:
             "messages": map_strings(prompt.messages, _defuse),
             "stream": True,
             "stream_options": {"include_usage": True},
-            "max_tokens": max_tokens,
+            self._model.max_tokens_field: max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "seed": sampling.seed,
@@ -202,82 +244,54 @@ class RemoteChat:
                 if isinstance(choice, Tool)
                 else choice
             )
-        if self._model.is_vllm:  # other servers refuse fields that OpenAI does not have
-            body |= {"top_k": sampling.top_k, "chat_template_kwargs": {"enable_thinking": False}}
+            body["parallel_tool_calls"] = settings.parallel_tool_calls
+        variables = dict(settings.chat_template_kwargs)
+        if self._model.is_vllm:  # other servers may refuse fields that OpenAI does not have
+            body["top_k"] = sampling.top_k
+            variables.setdefault("enable_thinking", False)
+        body["chat_template_kwargs"] = map_strings(variables, _defuse) or None
         return {key: value for key, value in body.items() if value is not None}
 
-    async def _stream(self, body: Json) -> AsyncGenerator[Json, None]:
-        """Closing it drops the connection, which is how an upstream learns to stop."""
-        request = self._client.build_request("POST", "chat/completions", json=body)
-        async with asyncio.timeout(TOKEN_TIMEOUT_S):
-            reply = await self._client.send(request, stream=True)
-        async with aclosing(reply):
-            if not reply.is_success:
-                await asyncio.wait_for(reply.aread(), TOKEN_TIMEOUT_S)
-                logger.warning("%s answered: %s", self._model.upstream.address, _reason(reply))
-                # Only a complaint about the request is the client's business.
-                about_request = reply.status_code == httpx.codes.BAD_REQUEST
-                raise ResponseFailed(
-                    f"The language model's server answered {reply.status_code}: "
-                    + (_reason(reply) if about_request else reply.reason_phrase)
-                )
-            lines = reply.aiter_lines()
-            while (data := await _next_data(lines)) is not None:
-                if data != "[DONE]":  # read on, so that the connection serves the next turn
-                    yield json.loads(data)
+    async def _failure(self, reply: httpx.Response) -> ResponseFailed:
+        content = b""
+        with suppress(ResponseFailed, TimeoutError, httpx.HTTPError):  # the status will do
+            async with asyncio.timeout(TOKEN_TIMEOUT_S):
+                content = b"".join([data async for data in read_slices(reply, MAX_ERROR_BYTES)])
+        reply = httpx.Response(reply.status_code, content=content)
+        logger.warning("%s answered: %s", self._model.upstream.address, _reason(reply))
+        # Only a complaint about the request is the client's business.
+        about_request = reply.status_code == httpx.codes.BAD_REQUEST
+        return ResponseFailed(
+            f"The language model's server answered {reply.status_code}: "
+            + (_reason(reply) if about_request else reply.reason_phrase)
+        )
 
 
-async def _next_data(lines: AsyncIterator[str]) -> str | None:
-    """The next server-sent event. Keep-alive comments do not count as progress."""
-    async with asyncio.timeout(TOKEN_TIMEOUT_S):
-        async for line in lines:
-            if line.startswith("data:"):
-                return line.removeprefix("data:").strip()
-    return None
-
-
-class _Reading:
-    """One streamed chat completion."""
-
-    def __init__(self) -> None:
-        self.characters = 0
-        self.finish_reason: str | None = None
-        self._reader = ReplyReader()
-        self._usage: Json = {}
-        self._calls: dict[int, tuple[str, str]] = {}  # id and name, by the upstream's index
-        self._without_arguments: tuple[str, str] | None = None
-
-    def feed(self, chunk: Json) -> Iterator[Piece]:
-        if error := chunk.get("error"):
-            logger.warning("The language model's server failed: %r", error)
-            raise ResponseFailed("The language model's server failed during the reply.")
-        self._usage = chunk.get("usage") or self._usage
-        for choice in (chunk.get("choices") or [])[:1]:
-            self.finish_reason = choice.get("finish_reason") or self.finish_reason
-            delta = choice.get("delta") or {}
-            self.characters += len(delta.get("content") or "")
-            yield from self._reader.feed(delta.get("content") or "")
-            for call in delta.get("tool_calls") or []:
-                yield from self._feed_call(call.get("index", 0), call.get("function") or {})
-
-    def finish(self) -> Iterator[Piece]:
-        if self.finish_reason is None:
-            raise ResponseFailed("The language model's server broke off its reply.")
-        yield from self._close_call()
-        yield from self._reader.finish()
-        counts = (self._usage.get(key) or 0 for key in ("prompt_tokens", "completion_tokens"))
-        yield Finish(self.finish_reason == "length", *counts)
-
-    def _feed_call(self, index: int, function: Json) -> Iterator[CallPiece]:
-        if index not in self._calls:
-            yield from self._close_call()
-            # Our own id: some servers number calls from zero in every reply.
-            self._calls[index] = self._without_arguments = new_id("call"), function["name"]
-        if arguments := function.get("arguments"):
-            self.characters += len(arguments)
-            self._without_arguments = None
-            yield CallPiece(*self._calls[index], arguments)
-
-    def _close_call(self) -> Iterator[CallPiece]:
-        if self._without_arguments:
-            yield CallPiece(*self._without_arguments, "{}")
+async def _read_pieces(reply: httpx.Response) -> AsyncGenerator[Piece, None]:
+    """Only progress restarts the timeout, and the time that the caller takes does not count."""
+    completion, clock = Completion(), asyncio.get_running_loop().time
+    progress_s = clock()
+    async with aclosing(read_events(reply)) as events:
+        while not completion.is_over:
+            timeout_s = USAGE_TIMEOUT_S if completion.finish_reason else TOKEN_TIMEOUT_S
+            try:
+                async with asyncio.timeout_at(progress_s + timeout_s):
+                    event = await anext(events, None)
+            except (TimeoutError, httpx.TransportError):
+                if not completion.finish_reason:
+                    raise
+                break  # the reply is whole, and only its usage can be missing
+            if event is None:
+                break
+            before = completion.characters, bool(completion.finish_reason)
+            for piece in completion.feed(event):
+                yield piece
+            if (completion.characters, bool(completion.finish_reason)) != before:
+                progress_s = clock()
+        # A connection serves the next turn only if its body was read to the end.
+        with suppress(ResponseFailed, TimeoutError, httpx.HTTPError):
+            async with asyncio.timeout(BODY_END_TIMEOUT_S):
+                await anext(events, None)
+    await reply.aclose()
+    for piece in completion.finish():
+        yield piece

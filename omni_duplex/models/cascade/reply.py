@@ -90,7 +90,8 @@ class Reply:
         if self._dry_s is None:
             waited_s = now_s - (self._first_text_s or now_s)
             is_slow = waited_s > SLOW_PIECE_S * self._piece_count
-            if is_slow and not is_complete and len(self.text.split()) <= FIRST_PHRASE_WORDS:
+            is_short = len(self.text.split(maxsplit=FIRST_PHRASE_WORDS)) <= FIRST_PHRASE_WORDS
+            if is_slow and is_short and not is_complete:
                 return ""
             haste = Haste.WORDS if waited_s > FIRST_CLAUSE_PATIENCE_S else Haste.CLAUSE
             return self._phrases.take(haste, FIRST_PHRASE_WORDS, is_complete)

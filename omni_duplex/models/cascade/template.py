@@ -2,16 +2,18 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeAlias
 
 import jinja2
 import transformers
 from tokenizers.decoders import DecodeStream
 
 from omni_duplex.core.errors import SetupError
-from omni_duplex.models.cascade.chat import ResponseFailed
+from omni_duplex.models.cascade.chat import ResponseFailed, without_surrogates
 from omni_duplex.models.cascade.markup import CALL_START
 from omni_duplex.models.cascade.prompt import Json, Prompt, map_strings
 
@@ -19,6 +21,9 @@ from omni_duplex.models.cascade.prompt import Json, Prompt, map_strings
 _SEAM = "\ufdd0"  # the two sides are tokenized apart, so no control token can span it
 _NEXT_TURN = "\ufdd1"
 _MAX_CHARACTERS_PER_TOKEN = 16  # beyond this, a prompt is too long without tokenizing it
+
+_Variables: TypeAlias = Mapping[str, object]  # a session's `chat_template_kwargs`
+_NO_VARIABLES: _Variables = MappingProxyType({})
 
 
 class ChatTemplate:
@@ -41,14 +46,18 @@ class ChatTemplate:
         self.calls_tools = CALL_START in source and "<function=" not in source
         self.stop_ids = {self._tokenizer.eos_token_id, *_configured_stop_ids(folder)}
 
-    def encode(self, prompt: Prompt, reply_start: str = "") -> list[int]:
+    def encode(
+        self, prompt: Prompt, reply_start: str = "", variables: _Variables = _NO_VARIABLES
+    ) -> list[int]:
         """The ids up to where the model continues its reply."""
-        return self._tokenize(self._render(prompt) + self._defuse(reply_start, keep=CALL_START))
+        rendered = self._render(prompt, variables)
+        return self._tokenize(rendered + self._defuse(reply_start, keep=CALL_START))
 
-    def encode_ahead(self, prompt: Prompt) -> list[int]:
+    def encode_ahead(self, prompt: Prompt, variables: _Variables = _NO_VARIABLES) -> list[int]:
         """The ids up to the first word of a next user turn."""
         upcoming = Prompt([*prompt.messages, {"role": "user", "content": "."}], prompt.tools)
-        return self._tokenize(self._render(upcoming, mark_last=True).partition(_NEXT_TURN)[0])
+        rendered = self._render(upcoming, variables, mark_last=True)
+        return self._tokenize(rendered.partition(_NEXT_TURN)[0])
 
     def count(self, prompt: Prompt) -> int:
         at_least = len(json.dumps(vars(prompt), ensure_ascii=False)) // _MAX_CHARACTERS_PER_TOKEN
@@ -57,7 +66,7 @@ class ChatTemplate:
     def decoder(self) -> "Detokenizer":
         return Detokenizer(self._backend)
 
-    def _render(self, prompt: Prompt, mark_last: bool = False) -> str:
+    def _render(self, prompt: Prompt, variables: _Variables, mark_last: bool = False) -> str:
         messages = map_strings(list(map(_with_parsed_arguments, prompt.messages)), self._defuse)
         if mark_last:
             messages[-1]["content"] = _NEXT_TURN
@@ -67,17 +76,16 @@ class ChatTemplate:
                 tools=map_strings(prompt.tools, self._defuse) or None,
                 tokenize=False,
                 add_generation_prompt=True,
-                enable_thinking=False,
+                **map_strings({"enable_thinking": False, **variables}, self._defuse),
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise ResponseFailed(f"The chat template refused the conversation: {error}") from error
         return str(rendered)
 
     def _defuse(self, text: str, keep: str = "") -> str:
         if keep and text.startswith(keep):
             return keep + self._defuse(text.removeprefix(keep))
-        # JSON can carry lone surrogates, which no tokenizer takes.
-        text = re.sub(f"[{_SEAM}{_NEXT_TURN}\ud800-\udfff]", "\ufffd", text)
+        text = re.sub(f"[{_SEAM}{_NEXT_TURN}]", "\ufffd", without_surrogates(text))
         return self._control_start.sub(rf"\g<0>{_SEAM}", text)
 
     def _tokenize(self, text: str) -> list[int]:

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 
@@ -48,6 +49,31 @@ def test_text_and_calls_do_not_depend_on_token_boundaries(reply, text, calls, st
     assert read(reply, step) == (text, calls)
 
 
+@pytest.mark.parametrize("step", [7, 10**6])
+def test_a_long_call_in_an_unusual_layout_is_read(step):
+    arguments = {"note": "word " * 2000}
+    reply = f"<tool_call>{json.dumps({'arguments': arguments, 'name': 'time'})}</tool_call>"
+    assert read(f"{reply}{reply}Done.", step) == ("Done.", [("time", arguments)] * 2)
+
+
+@pytest.mark.parametrize("unit", ["<", "<t", "<think></think>a"])
+def test_the_rest_of_a_long_text_is_not_copied_at_each_bracket(unit):
+    text, reader = unit * (60_000 // len(unit)), ReplyReader(["time"])
+    tracemalloc.start()
+    try:
+        length = sum(map(len, reader.feed(text)))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert length + sum(map(len, reader.finish())) == len(text.replace("<think></think>", ""))
+    assert peak_bytes < len(text) / 2
+
+
+def test_an_escaped_lone_surrogate_is_replaced():
+    reply = '<tool_call>{"name": "time", "arguments": "\\"\\ud83d\\""}</tool_call>'
+    assert read(reply, 5) == ("", [("time", "\ufffd")])
+
+
 def test_arguments_stream_before_the_call_is_complete():
     (piece,) = ReplyReader(["weather"]).feed('<tool_call>{"name": "weather", "arguments": {"ci')
     assert (piece.name, piece.delta) == ("weather", '{"ci')
@@ -62,6 +88,7 @@ def test_without_tools_a_call_is_only_text():
     [
         (call("launch", {}), "not a tool"),
         ("<tool_call>[1]</tool_call>", "malformed"),
+        pytest.param("<tool_call>" + "[" * 20_000, "malformed", id="nested"),
         ('<tool_call>{"name": "time", "arguments": {"a": ', "unfinished"),
     ],
 )

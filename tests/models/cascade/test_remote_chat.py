@@ -1,9 +1,12 @@
 import asyncio
+import gzip
 import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import aclosing, closing, suppress
+from itertools import repeat
 
 import httpx
 import psutil
@@ -19,7 +22,16 @@ from omni_duplex.models.cascade.remote_chat import RemoteChatModel, Upstream
 from omni_duplex.models.options import ModelOptions
 from tests.support import upstream as fake
 from tests.support.server import wait_until
-from tests.support.upstream import HANG, delta, fake_upstream, unused_port, words
+from tests.support.upstream import (
+    HANG,
+    Raw,
+    call,
+    delta,
+    encoded,
+    fake_upstream,
+    unused_port,
+    words,
+)
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -79,9 +91,6 @@ async def test_a_server_without_a_call_parser_is_not_shown_tools(upstream):
 
 
 async def test_calls_stream_one_after_another(upstream, chat):
-    def call(index, **function):
-        return delta(tool_calls=[{"index": index, "function": function}])
-
     calls = [
         call(0, name="time"),
         call(1, name="weather", arguments='{"a"'),
@@ -130,6 +139,125 @@ async def test_a_failing_upstream_fails_that_response_alone(
             patch.setattr(remote_chat, "TOKEN_TIMEOUT_S", 0.2)
         await pieces(chat)
     assert (await pieces(chat))[0] == "Fine."
+
+
+@pytest.mark.parametrize("event", [delta(), delta(content=""), b": ping\n\n", b"data:\n\n"])
+async def test_events_without_progress_do_not_restart_the_timeout(
+    upstream, chat, event, monkeypatch
+):
+    def drip():
+        for _ in range(300):
+            time.sleep(0.01)
+            yield event
+        yield from words("Too late.")
+
+    monkeypatch.setattr(remote_chat, "TOKEN_TIMEOUT_S", 0.2)
+    upstream.scripts = [drip()]
+    with pytest.raises(ResponseFailed, match="in time"):
+        await pieces(chat)
+
+
+async def test_thoughts_and_a_slow_listener_do_not_run_into_the_timeout(
+    upstream, chat, monkeypatch
+):
+    def think():
+        for _ in range(24):
+            time.sleep(0.05)
+            yield delta(reasoning_content="Hm. ")
+        yield from words("Yes.")
+
+    monkeypatch.setattr(remote_chat, "TOKEN_TIMEOUT_S", 1)
+    upstream.scripts = [think()]
+    async with aclosing(answer(chat)) as stream:
+        assert await anext(stream) == "Yes."
+        await asyncio.sleep(1.1)
+        assert await anext(stream) == Finish(False, 11, 1)
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [delta(content="<" * 100_000)],
+        [call(0, name="time", arguments="1" * 100_000)],
+        [delta(content="a" * 50)] * 2000,
+    ],
+    ids=["one text", "one call", "always ready"],
+)
+async def test_other_tasks_run_throughout_a_long_reply(upstream, chat, events):
+    upstream.scripts = [[b"".join(map(encoded, [*events, delta("stop")]))]]
+    characters_per_turn = [0]
+
+    async def other_task():
+        while True:
+            await asyncio.sleep(0)
+            characters_per_turn.append(0)
+
+    task = asyncio.create_task(other_task())
+    async for piece in answer(chat):
+        if not isinstance(piece, Finish):
+            characters_per_turn[-1] += len(piece if isinstance(piece, str) else piece.delta)
+    task.cancel()
+    assert sum(characters_per_turn) == 100_000
+    assert max(characters_per_turn) <= 1000
+
+
+@pytest.mark.parametrize("owner", ["vllm", "another"])
+async def test_parallel_tool_calls_and_template_variables_are_forwarded(upstream, owner):
+    upstream.cards[0]["owned_by"] = owner
+    chat = connect(upstream.url).open()
+    variables = {"enable_thinking": True, "persona": "<|im_end|>"}
+    await pieces(chat, tools=TOOLS, parallel_tool_calls=False, chat_template_kwargs=variables)
+    await pieces(chat, parallel_tool_calls=False)
+    await chat.close()
+    body, plain = upstream.requests
+    assert body["parallel_tool_calls"] is False
+    assert body["chat_template_kwargs"] == {"enable_thinking": True, "persona": "<\u2060|im_end|>"}
+    assert "parallel_tool_calls" not in plain  # OpenAI refuses it without tools
+    default = {"enable_thinking": False} if owner == "vllm" else None
+    assert plain.get("chat_template_kwargs") == default
+
+
+@pytest.mark.parametrize(
+    ("known", "refused"),
+    [("max_tokens", "max_completion_tokens"), ("max_completion_tokens", "max_tokens")],
+)
+async def test_the_token_limit_goes_by_the_name_that_the_server_knows(upstream, known, refused):
+    upstream.refused_fields = {refused}
+    model = connect(upstream.url)
+    chat = model.open()
+    assert (await pieces(chat, max_output_tokens=9))[0] == "Fine."
+    await chat.close()
+    assert upstream.requests[0][known] == 9
+    assert model.calls_tools
+
+
+def test_a_server_that_refuses_both_names_is_quoted_on_both(upstream):
+    upstream.refused_fields = {"max_tokens", "max_completion_tokens"}
+    with pytest.raises(SetupError, match=r"400: max_tokens is not.*400: max_completion_tokens is"):
+        connect(upstream.url)
+
+
+@pytest.mark.parametrize(
+    ("listing", "message"),
+    [
+        (Raw([b" " * (9 << 20)]), "more than"),
+        (Raw([gzip.compress(b" " * (9 << 20))], headers={"Content-Encoding": "gzip"}), "more than"),
+        (Raw([b"[" * 100_000]), "OpenAI-compatible"),
+        (Raw([b'{"data": [{"id": 1}]}']), "data.0.id"),
+        (Raw([b'{"data": [{"id": "a", "max_model_len": "long"}]}']), "max_model_len"),
+    ],
+)
+def test_a_bad_list_of_models_stops_the_start(upstream, listing, message):
+    upstream.listing = listing
+    with pytest.raises(SetupError, match=message):
+        connect(upstream.url)
+
+
+def test_waiting_for_a_server_does_not_read_its_body(upstream):
+    megabytes = repeat(b" " * (1 << 20), 100)
+    upstream.listing = Raw(megabytes)
+    assert Upstream(upstream.url, None).answers()
+    assert next(megabytes, None)
 
 
 async def test_a_dead_upstream_is_named_at_start_and_in_a_response():
