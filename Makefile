@@ -11,6 +11,7 @@ ASCEND_VENV := $(VENV)-ascend
 VLLM_VENV := $(VENV)-vllm
 FRAMEWORKS_VENV := $(VENV)-frameworks
 RAY_VENV := $(VENV)-ray
+FLOORS_VENV := $(VENV)-floors
 # Most of these packages' modules are never imported, so compiling them all is wasted time.
 PIP_INSTALL := -m pip install --no-compile
 SELECT := -m '$(LEVEL) and cpu' --run-level=$(LEVEL)
@@ -23,7 +24,7 @@ $(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsit
 	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
 endef
 
-.PHONY: serve test lint test-cpu test-ascend test-nightly test-frameworks test-ray
+.PHONY: serve test lint test-cpu test-ascend test-nightly test-frameworks test-ray test-floors
 
 serve: $(VENV)/.serve
 	$(BIN)/omni-duplex serve $(ARGS)
@@ -73,17 +74,24 @@ test-ray: $(RAY_VENV)/.test
 		$(RAY_VENV)/bin/python -m pytest tests/integrations/test_ray_serve.py $(OPT_IN) \
 		--junitxml=reports/ray.xml $(ARGS)
 
-$(BIN)/python:
+# The pull request's CPU tests, with the lowest version of each dependency.
+test-floors: export OMP_NUM_THREADS := 1
+test-floors: $(FLOORS_VENV)/.test
+	$(FLOORS_VENV)/bin/python -m pytest -m 'core_model and cpu' --run-level=core_model \
+		--ignore=tests/platforms/npu --numprocesses=2 --dist=loadfile \
+		--junitxml=reports/floors.xml $(ARGS)
+
+$(BIN)/python $(FLOORS_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "omni-duplex needs Python 3.11 or later: make PYTHON=python3.12"; exit 1; }
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.serve: pyproject.toml | $(BIN)/python
 	$(BIN)/python $(PIP_INSTALL) torch==$(TORCH) -e '.[cascade]'
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python
-	$(BIN)/python $(PIP_INSTALL) torch==$(TORCH) -e '.[cascade,bench,dev]'
+	$(BIN)/python $(PIP_INSTALL) torch==$(TORCH) -e '.[dev]'
 	touch $@ $(VENV)/.serve
 
 $(VENV)/.nightly: $(VENV)/.test
@@ -116,4 +124,10 @@ $(FRAMEWORKS_VENV)/.test: tests/integrations/requirements.txt | $(BIN)/python
 $(RAY_VENV)/.test: $(VENV)/.test
 	$(call borrowing_venv,$(RAY_VENV))
 	$(RAY_VENV)/bin/python $(PIP_INSTALL) torch==$(TORCH) -e '.[ray]'
+	touch $@
+
+# Exact pins, so that a floor which does not exist, or which another package excludes, fails here.
+$(FLOORS_VENV)/.test: pyproject.toml ci/floors.py | $(FLOORS_VENV)/bin/python
+	$(FLOORS_VENV)/bin/python ci/floors.py pyproject.toml > $(FLOORS_VENV)/floors.txt
+	$(FLOORS_VENV)/bin/python $(PIP_INSTALL) -c $(FLOORS_VENV)/floors.txt -e '.[dev]'
 	touch $@

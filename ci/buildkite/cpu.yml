@@ -29,3 +29,10 @@ steps:
       BENCHMARK_DIR: reports/benchmarks
     timeout_in_minutes: 180
     artifact_paths: reports/**/*
+
+  - label: CPU, lowest versions
+    depends_on: cpu-pull-request
+    if: build.env("NIGHTLY") == "1"
+    command: make test-floors
+    timeout_in_minutes: 45
+    artifact_paths: reports/**/*

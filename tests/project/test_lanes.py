@@ -28,6 +28,8 @@ CONDITIONS = {
     ),
     "full_model": 'build.env("NIGHTLY") == "1"',
 }
+# Runs the pull request's tests, but nightly.
+FLOORS = "make test-floors"
 # Only the CPU's tests need these, and the machines with cards may lack them.
 NOT_ON_CARD_MACHINES = ("openai", "piper", "jiwer", "check_jsonschema", "playwright")
 
@@ -134,12 +136,19 @@ def test_every_card_and_the_cpu_have_a_step_at_every_depth(selections):
     found = {(each.option("--hardware-lane"), each.option("--run-level")) for each in selections}
     assert found == {(card, level) for card in (None, *PLATFORM_OF) for level in LEVELS}
     for each in selections:
-        assert each.step.get("if") == CONDITIONS[each.option("--run-level")], each.step["label"]
+        depth = "full_model" if each.step["command"] == FLOORS else each.option("--run-level")
+        assert each.step.get("if") == CONDITIONS[depth], each.step["label"]
         assert each.option("--junitxml").startswith("reports/")
         assert each.step["artifact_paths"] == "reports/**/*"
         if card := each.option("--hardware-lane"):
             assert card.lower() in each.step["agents"]["queue"]
             assert f"in-image {PLATFORM_OF[card]} " in each.step["command"]
+
+
+def test_the_lowest_versions_run_the_pull_requests_cpu_tests(selections, tests):
+    (floors,) = (each for each in selections if each.step["command"] == FLOORS)
+    usual = next(each for each in selections if each.step.get("key") == "cpu-pull-request")
+    assert floors.pick(tests) == usual.pick(tests)
 
 
 def test_every_selection_collects_something(selections, tests):
