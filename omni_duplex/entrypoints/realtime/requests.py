@@ -7,6 +7,7 @@ from pydantic_core import from_json
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_duplex.core.errors import Refused
+from omni_duplex.entrypoints.json_values import check_value_count
 from omni_duplex.entrypoints.limits import MIB
 from omni_duplex.entrypoints.realtime.options import (
     Name,
@@ -16,8 +17,6 @@ from omni_duplex.entrypoints.realtime.options import (
     SliceCounts,
     Text,
 )
-
-_MAX_VALUES = 100_000
 
 _Id: TypeAlias = Annotated[Name, Field(min_length=1)]
 _Count: TypeAlias = Annotated[int, Field(ge=0)]
@@ -35,9 +34,7 @@ async def receive_event(websocket: WebSocket) -> dict[str, Any]:
     if message.get("text") is None:
         raise Refused("invalid_event", "Events are JSON in text frames; this frame is binary.")
     text = message["text"]
-    # Megabytes of tiny values would stall every session while they are parsed.
-    if len(text) > _MAX_VALUES and _has_too_many_values(text):
-        raise Refused("invalid_event", f"An event holds at most {_MAX_VALUES} JSON values.")
+    check_value_count(text, "invalid_event")
     try:
         event = from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -45,16 +42,6 @@ async def receive_event(websocket: WebSocket) -> dict[str, Any]:
     if not isinstance(event, dict):
         raise Refused("invalid_event", "An event is a JSON object.")
     return event
-
-
-def _has_too_many_values(text: str) -> bool:
-    """`find` leaps over base64 several times as fast as `count` reads it."""
-    count = 0
-    for mark in ",[{":
-        at = -1
-        while count <= _MAX_VALUES and (at := text.find(mark, at + 1)) >= 0:
-            count += 1
-    return count > _MAX_VALUES
 
 
 class SessionUpdate(Schema):

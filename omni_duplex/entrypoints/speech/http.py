@@ -31,7 +31,7 @@ class _Delivery(Enum):
 
 async def answer_speech(service: Service, request: Request) -> Response:
     try:
-        body = parse(SpeechBody, decode_json(await request.body()))
+        body = parse(SpeechBody, decode_json(await request.body(), "request_too_large"))
     except ClientDisconnect:
         return Response()
     speech = await body.request(service.model, body.input)

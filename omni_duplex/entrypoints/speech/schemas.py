@@ -21,16 +21,26 @@ from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import Granularity, has_speech
 from omni_duplex.engine.precedence import spare_work
 from omni_duplex.entrypoints.decoding import decode_reference
+from omni_duplex.entrypoints.json_values import check_value_count
 from omni_duplex.entrypoints.speech.names import resolve_voice
 
 MAX_INPUT_CHARACTERS = 4096
 
 
-def decode_json(data: str | bytes) -> object:
+def decode_json(data: str | bytes, too_large_code: str) -> object:
+    """By the standard library, which takes half of an emoji."""
     try:
-        return json.loads(data)
+        if isinstance(data, bytes):
+            data = data.decode(json.detect_encoding(data), "surrogatepass")
+        check_value_count(data, too_large_code)
+        return json.loads(data, parse_int=_integer)
     except (ValueError, RecursionError):
         raise Refused("invalid_json", "Invalid JSON message.") from None
+
+
+def _integer(digits: str) -> float:
+    """`int` takes quadratic time, and no field takes more than 64 bits."""
+    return int(digits) if len(digits) <= 20 else float(digits)
 
 
 def _without_surrogates(text: object) -> object:
@@ -51,7 +61,9 @@ class SpeechOptions(BaseModel):
     """The fields that HTTP and the socket share."""
 
     model: str | None = None
-    voice: str | None = Field(None, validation_alias=AliasChoices("voice", "speaker"))
+    voice: str | None = Field(
+        None, max_length=256, validation_alias=AliasChoices("voice", "speaker")
+    )
     speed: float = Field(1.0, ge=0.25, le=4)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     ref_audio: str | None = None

@@ -1,7 +1,8 @@
 """The /v1/audio/speech/stream socket.
 
-Three loops share one queue of utterances: one reads, one synthesises and one sends. So a cancel
-is read while a unit is made, and the next unit is made while this one is sent.
+Four loops run it: one reads messages into a queue, one obeys them in order and makes utterances,
+one synthesises and one sends. The reader waits for none of the others, so a cancel acts at once
+however much is queued, and the next unit is made while this one is sent.
 """
 
 import asyncio
@@ -10,7 +11,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 
@@ -20,12 +20,13 @@ from omni_duplex.core.settings import ReadAloud
 from omni_duplex.core.utterance import Utterance, UtterancePhase
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.service import Service
-from omni_duplex.entrypoints.speech.schemas import InputText, StreamConfig
+from omni_duplex.entrypoints.speech.schemas import StreamConfig
+from omni_duplex.entrypoints.speech.stream_input import Input, InputQueue, Signal, parse_input
 from omni_duplex.entrypoints.speech.stream_wire import UnitOnWire, Wire
 from omni_duplex.entrypoints.speech.synthesis import Piece, synthesise
 from omni_duplex.entrypoints.speech.tasks import first_of
 
-_MAX_UTTERANCES = 32  # with this many waiting, reading pauses
+_MAX_UTTERANCES = 32  # each may hold a decoded voice, so later ones wait as messages
 _MESSAGE_BYTES = 1024  # what a message counts for in the output buffer, beside its audio
 
 
@@ -70,11 +71,10 @@ async def _opening(service: Service, wire: Wire) -> _Configured:
         raise Refused("configure_timeout", "Timeout waiting for session.config.") from None
     if (kind := message.get("type")) != "session.config":
         raise Refused("invalid_value", f"Expected session.config first, got {kind!r}.", "type")
-    return await _configure(service, message)
+    return await _configure(service, parse(StreamConfig, message))
 
 
-async def _configure(service: Service, message: dict[str, Any]) -> _Configured:
-    config = parse(StreamConfig, message)
+async def _configure(service: Service, config: StreamConfig) -> _Configured:
     request = await config.request(service.model)
     return _Configured(config.model_copy(update={"ref_audio": None}), request)
 
@@ -85,11 +85,12 @@ class _Stream:
         self._limits = service.limits
         self._wire = wire
         self._configured = configured
+        self._inputs = InputQueue()
+        self._overflow_count = 0  # messages that found no room and have had no error yet
         self._jobs: deque[_Job] = deque()
         self._job_count = 0
         self._unsent_bytes = 0
         self._is_speaking = False
-        self._is_closing = False
         self._played_by_s = self._heard_at_s = time.monotonic()
         self._changed = asyncio.Event()
 
@@ -97,12 +98,17 @@ class _Stream:
         """Returns after `session.close`. `Refused` is the server's reason to close."""
         await first_of(
             self._read(),
+            self._report_overflow(),
+            self._obey_inputs(),
             self._synthesise(),
             self._send(),
-            self._until(lambda: self._is_closing and not self._jobs),
+            self._until(lambda: self._inputs.is_closed and self._is_finished()),
             self._watch_idleness(),
             self._watch_shutdown(),
         )
+
+    def _is_finished(self) -> bool:
+        return not (self._inputs or self._overflow_count or self._jobs)
 
     def _notify(self) -> None:
         self._changed.set()
@@ -116,41 +122,71 @@ class _Stream:
 
     async def _read(self) -> None:
         while True:
-            await self._until(lambda: len(self._jobs) < _MAX_UTTERANCES or self._open_job())
             try:
-                await self._obey(await self._wire.receive())
+                self._accept(parse_input(await self._wire.receive()))
+            except Refused as refusal:  # copied, since its traceback holds the whole frame
+                self._accept(Refused(refusal.code, refusal.message, refusal.param))
+            self._heard_at_s = time.monotonic()
+
+    def _accept(self, entry: Input) -> None:
+        if not self._inputs.put(entry):
+            self._overflow_count += 1
+        if entry is Signal.CANCEL:
+            self._played_by_s = time.monotonic()
+            for job in self._jobs:
+                if job is not self._open_job():  # which queued messages may still belong to
+                    job.utterance.cancel()
+        self._notify()
+
+    async def _report_overflow(self) -> None:
+        message = (
+            "Too many messages wait for earlier utterances, so one was not taken. "
+            "Wait for session.done and send it again."
+        )
+        while True:
+            await self._until(lambda: self._overflow_count)
+            await self._wire.refuse(Refused("input_queue_full", message))
+            self._overflow_count -= 1
+            self._notify()
+            await asyncio.sleep(0)
+
+    async def _obey_inputs(self) -> None:
+        while True:
+            await self._until(
+                lambda: self._inputs and (len(self._jobs) < _MAX_UTTERANCES or self._open_job())
+            )
+            try:
+                await self._obey(self._inputs.first)
             except Refused as refusal:
                 await self._wire.refuse(refusal)
-            self._heard_at_s = time.monotonic()
+            self._inputs.drop_first()
             self._notify()
+            await asyncio.sleep(0)
 
-    async def _obey(self, message: dict[str, Any]) -> None:
+    async def _obey(self, entry: Input) -> None:
+        """Utterances ahead of a cancel get their index and `session.done`, but no text."""
         job = self._open_job()
-        match message.get("type"):
-            case "input.cancel":
-                self._cancel_all()
-            case _ if self._is_closing:
-                pass
-            case "input.text":
-                if text := parse(InputText, message).text:
-                    self._check_room(text)
-                    (job or self._begin_job()).utterance.add(text)
-            case "input.done":
+        match entry:
+            case Refused():
+                await self._wire.refuse(entry)
+            case str() if entry:
+                text = "" if self._inputs.cancel_count else entry
+                self._check_room(text)
+                (job or self._begin_job()).utterance.add(text)
+            case Signal.DONE if self._inputs.cancel_count:
+                (job or self._begin_job()).utterance.cancel()
+            case Signal.DONE:
                 (job or self._begin_job()).utterance.complete()
-            case "session.config" if job:
+            case Signal.CANCEL | Signal.CLOSE if job:
+                job.utterance.cancel()
+            case StreamConfig() if job:
                 raise Refused(
                     "utterance_in_progress",
-                    "session.config cannot be applied while an utterance is in progress; "
-                    "send input.done first.",
+                    "The settings stay fixed while an utterance is in progress. "
+                    "End it with input.done or input.cancel, then repeat this session.config.",
                 )
-            case "session.config":
-                self._configured = await _configure(self._service, message)
-            case "session.close":
-                self._is_closing = True
-                if job:
-                    job.utterance.cancel()
-            case kind:
-                raise Refused("invalid_value", f"Unknown message type: {kind!r}.", "type")
+            case StreamConfig():
+                self._configured = await _configure(self._service, entry)
 
     def _open_job(self) -> _Job | None:
         is_open = self._jobs and self._jobs[-1].utterance.phase is UtterancePhase.OPEN
@@ -170,12 +206,6 @@ class _Stream:
                 "Send input.done, or wait for audio and send it again."
             )
             raise Refused("text_buffer_full", message, "text")
-
-    def _cancel_all(self) -> None:
-        for job in self._jobs:
-            job.utterance.cancel()
-        self._played_by_s = time.monotonic()
-        self._notify()
 
     # Synthesising
 
@@ -273,9 +303,9 @@ class _Stream:
 
     async def _watch_shutdown(self) -> None:
         await self._service.draining.wait()
-        await first_of(self._until(lambda: not self._jobs), self._service.stopping.wait())
-        self._cancel_all()
-        await self._until(lambda: not self._jobs)
+        await first_of(self._until(self._is_finished), self._service.stopping.wait())
+        self._accept(Signal.CANCEL)
+        await self._until(self._is_finished)
         raise Refused("server_shutdown", "The server is shutting down.")
 
 

@@ -43,7 +43,7 @@ class Wire:
         if (text := frame.get("text")) is None:
             raise Refused("invalid_frame", "Messages are JSON text frames, not binary ones.")
         size_bytes = len(text.encode())
-        message = decode_json(text) if size_bytes <= MAX_CONFIG_BYTES else None
+        message = decode_json(text, "message_too_large") if size_bytes <= MAX_CONFIG_BYTES else None
         is_config = isinstance(message, dict) and message.get("type") == "session.config"
         if size_bytes > MAX_MESSAGE_BYTES and not is_config:
             raise Refused(

@@ -3,6 +3,7 @@
 import base64
 import gc
 import io
+import json
 import random
 import subprocess
 import sys
@@ -22,6 +23,7 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 PCM_PIECES = {"response_format": "pcm", "stream_audio": True}
 ACTIVE = "omni_duplex_speech_streams_active"
+REFUSALS = "omni_duplex_refusals_total"
 
 
 def test_by_default_each_flush_is_one_request_and_one_whole_file(probed, probe):
@@ -141,6 +143,84 @@ def test_close_waits_for_flushed_utterances_however_many(probed):
         client.send("session.close")
         assert all("binary" in kinds(client.until("session.done")) for _ in range(50))
         assert client.close_code() == 1000
+
+
+@pytest.mark.parametrize("count", [60, 500])
+@pytest.mark.parametrize("closes", [False, True])
+def test_cancel_overtakes_any_number_of_queued_utterances(probed, probe, count, closes):
+    with stream(probed, split_granularity="sentence") as client:
+        client.say("Stuck.")
+        client.until("audio.start")
+        for _ in range(count - 1):
+            client.say("Never said. ", "Nor this.")
+        client.send("session.config", response_format="flac")
+        client.send("input.text", text="Left open.")
+        if closes:
+            client.send("session.close")
+        client.send("input.cancel")
+        wait_until(lambda: probe.running == 0, timeout_s=10)
+        ends = [client.until("session.done")[-1] for _ in range(count + 1)]
+        assert of(ends, "session.done", "utterance_index") == list(range(count + 1))
+        assert all(of(ends, "session.done", "cancelled"))
+        assert len(probe.requests) == 1
+        if closes:
+            assert client.close_code() == 1000
+        else:
+            client.say("Again.")
+            assert client.until("audio.done")[0]["format"] == "flac"
+
+
+def test_text_after_a_cancel_that_waits_its_turn_is_spoken(probed, probe):
+    with stream(probed) as client:
+        for _ in range(2):
+            for _ in range(40):
+                client.say("Stuck.")
+            client.send("input.cancel")
+        client.say("Kept.")
+        wait_until(lambda: probe.requests and probe.requests[-1].text.text == "Kept.", 10)
+        ends = [client.until("session.done")[-1] for _ in range(81)]
+    assert [end.get("cancelled") for end in ends] == [True] * 80 + [None]
+
+
+def test_500_long_utterances_sent_at_once_are_all_spoken(probed, ref_audio):
+    texts = [f"{index}{'a' * 1000}" for index in range(500)]  # twice the cap on held text
+    with stream(probed) as client:
+        for index, text in enumerate(texts):
+            if index < 100:
+                client.send("session.config", ref_audio=ref_audio)
+            client.say(text)
+        messages = [each for _ in texts for each in client.until("session.done")]
+    assert "error" not in kinds(messages)
+    assert of(messages, "audio.start", "sentence_text") == texts
+
+
+def test_a_full_queue_refuses_each_message_by_name_and_still_takes_a_cancel(probed, probe):
+    with stream(probed) as client:
+        for _ in range(32):
+            client.say("Stuck.")
+        for _ in range(200):
+            client.say("a" * 100_000)
+        client.send("input.cancel")
+        client.send("session.close")
+        wait_until(lambda: probed.metric(REFUSALS, code="input_queue_full") and not probe.running)
+        messages = [json.loads(frame) for frame in client.socket]
+    refused = of(messages, "error", "code")
+    assert set(refused) == {"input_queue_full"}
+    assert len(of(messages, "session.done", "cancelled")) + len(refused) / 2 == 232
+    assert len(probe.requests) == 1
+
+
+def test_megabytes_of_tiny_values_are_refused_unparsed(probed):
+    with stream(probed) as client:
+        client.send("session.config", unknown=[[]] * 1_000_000)
+        client.say("," * 120_000, "Commas are text.")
+        messages = client.until("session.done")
+    assert of(messages, "error", "code") == ["message_too_large"]
+    assert "100000 JSON values" in messages[0]["message"]
+    body = b'{"input": "Hello.", "unknown": [' + b"0," * 13_000_000 + b"0]}"
+    refusal = probed.http.post("/v1/audio/speech", content=body)
+    assert refusal.status_code == 413
+    assert "100000 JSON values" in refusal.json()["error"]["message"]
 
 
 def test_a_bad_frame_keeps_the_socket_and_its_configuration(probed):
