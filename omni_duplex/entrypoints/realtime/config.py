@@ -20,11 +20,12 @@ from omni_duplex.entrypoints.realtime.dialect import (
     Dialect,
     Places,
 )
-from omni_duplex.entrypoints.realtime.options import Detection, Options
+from omni_duplex.entrypoints.realtime.options import Detection, InputTranscription, Options
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.names import resolve_voice
 
 _MERGED = ("turn_detection", "transcription", "script")
+_LANGUAGE_UNSET = {"language": None, "languages": None}  # either replaces the other
 _WINDOW_PREFIXES = ("sliding_window", "basic_window", "context_")
 _SILENCE_MS_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
 
@@ -96,12 +97,17 @@ class Config:
             return Detection()
         return self.options.turn_detection
 
+    @property
+    def overlap_policy(self) -> str:
+        """vllm-omni's name for whether the user's speech cancels a response."""
+        detection = self.turn_detection
+        return "barge_in_on_speech" if detection and detection.interrupt_response else "listen_only"
+
     @cached_property
     def settings(self) -> core.Settings:
         options = self.options
         capabilities = self.service.model.capabilities
         seeded = core.ReadAloud if options.task_type == "Base" else core.UserMessage
-        transcription = options.transcription if capabilities.transcribes else None
         tools = tuple(core.Tool(t.name, t.description, t.parameters) for t in options.tools)
         return core.Settings(
             instructions=core.Instructions(options.instructions)
@@ -111,10 +117,8 @@ class Config:
             speaks="audio" in options.modalities,
             voice=core.Voice(self.voice_name, self.reference, options.speed),
             turn_detection=_turn_detection(self.turn_detection),
-            transcription=core.Transcription(
-                transcription.language or None, transcription.prompt or None
-            )
-            if transcription
+            transcription=_transcription(options.transcription)
+            if capabilities.transcribes
             else None,
             sampling=core.Sampling(
                 options.temperature,
@@ -157,6 +161,8 @@ class Config:
         values = dict(self.options)
         for name, (_, value) in changes.items():
             if name in _MERGED and isinstance(value, dict) and isinstance(values[name], BaseModel):
+                if not _LANGUAGE_UNSET.keys().isdisjoint(value):
+                    value = _LANGUAGE_UNSET | value
                 value = dict(values[name]) | value
             values[name] = value
         try:
@@ -189,6 +195,10 @@ class Config:
                 f"basic_window_high_tokens ({options.basic_window_high_tokens}).",
                 paths.get("basic_window_low_tokens") or paths["basic_window_high_tokens"],
             )
+        asks_to_barge_in = "overlap_policy" in paths and options.overlap_policy != "listen_only"
+        if asks_to_barge_in and self.overlap_policy == "listen_only":
+            message = "barge_in_on_speech needs turn_detection, with interrupt_response left on."
+            raise Refused("invalid_value", message, paths["overlap_policy"])
         if options.script and not self.service.model.capabilities.follows_scripts:
             message = "Only a duplex model loaded with --load-format dummy follows a script."
             raise Refused("unsupported_parameter", message, paths["script"])
@@ -223,6 +233,13 @@ def _turn_detection(detection: Detection | None) -> core.TurnDetection | None:
         detection.create_response,
         detection.interrupt_response,
     )
+
+
+def _transcription(asked: InputTranscription | None) -> core.Transcription | None:
+    if asked is None:
+        return None
+    tags = dict.fromkeys(filter(None, [asked.language, *(asked.languages or ())]))
+    return core.Transcription(",".join(tags) or None, asked.prompt or None)
 
 
 def _tool_choice(

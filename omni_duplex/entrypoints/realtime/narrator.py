@@ -23,6 +23,7 @@ from omni_duplex.entrypoints.realtime.objects import (
     response_object,
 )
 from omni_duplex.entrypoints.realtime.outbox import Outbox
+from omni_duplex.entrypoints.realtime.stage_metrics import TextTimes
 
 _REMEMBERED_RESPONSES = 256
 _MAX_EVENT_ID_CHARACTERS = 512
@@ -44,6 +45,7 @@ class _Speaking:
     config: Config
     loudspeaker: Loudspeaker
     silent_since_s: float | None  # None once it has made a sound
+    text_times: TextTimes
 
 
 class Narrator:
@@ -63,6 +65,7 @@ class Narrator:
                 case events.AudioDelta():
                     self._audio(event.place, event.samples)
                 case events.TextDelta():
+                    self._responses[event.place.response_id].text_times.add_text(time.monotonic())
                     kind = "audio_transcript" if event.is_transcript else "text"
                     self._content(f"{self._output}{kind}.delta", event.place, delta=event.text)
                 case UnitEnded():
@@ -122,7 +125,11 @@ class Narrator:
             return
         if unit.is_listen:
             # With a response id, a client would take this for the end of that response.
-            self._send({"type": "response.listen", "response": {"status": "listening"}})
+            decision = {"status": "listening", "metadata": {"model_listen": True}}
+            self._send({"type": "response.listen", "response": decision})
+        else:
+            for speaking in self._responses.values():
+                speaking.text_times.add_unit(unit.latency_s)
         self._send(
             {
                 "type": "duplex.unit",
@@ -135,7 +142,10 @@ class Narrator:
 
     def _response_created(self, response: events.Response, config: Config) -> None:
         loudspeaker = Loudspeaker(config.output_format)
-        self._responses[response.id] = _Speaking(config, loudspeaker, time.monotonic())
+        now_s = time.monotonic()
+        is_unasked = config.settings.duplex.model_decides and not response.out_of_band
+        text_times = TextTimes(None if is_unasked else now_s)
+        self._responses[response.id] = _Speaking(config, loudspeaker, now_s, text_times)
         self.item_by_response[response.id] = None
         if len(self.item_by_response) > _REMEMBERED_RESPONSES:
             del self.item_by_response[next(iter(self.item_by_response))]
@@ -145,10 +155,13 @@ class Narrator:
             self._send({"type": "response.speak", "response_id": response.id})
 
     def _response_done(self, done: events.ResponseDone) -> None:
-        config = self._responses.pop(done.response.id).config
-        body = response_object(done.response, config, self._conversation_id, done)
+        speaking = self._responses.pop(done.response.id)
+        body = response_object(done.response, speaking.config, self._conversation_id, done)
         self._metrics.responses.labels(body["status"]).inc()
-        self._send({"type": "response.done", "response": body})
+        event: Json = {"type": "response.done", "response": body}
+        if self._dialect is Dialect.DUPLEX:  # not all of vllm-omni's benchmarks ask for them
+            event["vllm_omni"] = {"stage_metrics": {"0": speaking.text_times.report(done.outcome)}}
+        self._send(event)
 
     def _output_added(self, added: events.OutputAdded) -> None:
         self._output_item("added", added.place, added.item)

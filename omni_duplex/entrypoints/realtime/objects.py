@@ -54,6 +54,7 @@ def session_object(session_id: str, config: Config) -> Json:
         values["input_rate_hz"] = session["sample_rate_hz"] = config.input_format.rate_hz
         values["output_rate_hz"] = config.output_format.rate_hz
         values["idle_timeout_s"] = config.idle_timeout_s
+        values["overlap_policy"] = config.overlap_policy
         _place(session, values, {**DUPLEX_ONLY, **EXTRA_BODY})
         session |= {"type": "realtime", "capabilities": asdict(capabilities)}
     if warnings := unmet_requests(config):

@@ -83,6 +83,7 @@ class Detection(Schema):
 class InputTranscription(Schema):
     model: Name | None = None
     language: Name | None = None
+    languages: list[Name] | None = Field(default=None, max_length=128)
     prompt: Text | None = None
 
 
@@ -175,7 +176,7 @@ class Options(Schema):
     max_slice_nums: SliceCounts = Field(default=[1])
     script: TurnScript | None = None
     idle_timeout_s: float | None = Field(default=None, gt=0)
-    overlap_policy: Literal["listen_only"] = "listen_only"
+    overlap_policy: Literal["listen_only", "barge_in_on_speech"] = "listen_only"
     playback_commit_policy: Literal["ack_only"] = "ack_only"
 
     sliding_window_mode: Literal["off", "basic", "context"] = "off"
