@@ -17,6 +17,7 @@ from omni_duplex.models.options import ModelOptions
 
 FILE_VERSION = "1"
 _ENVIRONMENT = {"api_key": "OMNI_DUPLEX_API_KEY", "llm_api_key": "OMNI_DUPLEX_LLM_API_KEY"}
+_VLLM_OMNI_KEYS = frozenset({"stages", "stage_args", "base_config", "pipeline", "duplex_session"})
 _LIMIT_NAMES = [field.name for field in fields(Limits)]
 
 
@@ -165,6 +166,12 @@ def _read(file: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise SetupError(f"{file} is not valid YAML: {error}") from None
     if not isinstance(values, dict) or "version" not in values:
+        if isinstance(values, dict) and not _VLLM_OMNI_KEYS.isdisjoint(values):
+            raise SetupError(
+                f"{file} is a deploy file of vllm-omni, which lays out that server's stages. "
+                "omni-duplex needs none: leave out --deploy-config, and give the file's "
+                "duplex_session.max_sessions as --max-sessions."
+            )
         raise SetupError(f"{file} must be a YAML mapping with the line 'version: {FILE_VERSION}'.")
     if (version := values.pop("version")) != FILE_VERSION:
         raise SetupError(

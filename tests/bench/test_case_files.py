@@ -42,12 +42,33 @@ def test_lists_are_swept(tmp_path):
     assert case.benchmarks == [{"a": 1, "b": 3, "c": 4}, {"a": 2, "b": 3, "c": 4}]
 
 
+def test_a_case_written_for_vllm_omni_becomes_our_commands(tmp_path):
+    words = ["--deploy-config", "vllm_omni/deploy/minicpmo_4_5.yaml", "--trust-remote-code"]
+    benchmark = {
+        "dataset_name": "seed-tts",
+        "dataset_path": "someone/seed-tts-eval",
+        "num_prompts": [4, 8],
+        "max_concurrency": [1, 2],
+        "baseline": {"H100": {"mean_audio_rtf": [0.5, 0.6]}},
+    }
+    server = {"model": "some/model", "extra_cli_args": words}
+    with pytest.warns(UserWarning, match="vllm-omni's stages"):
+        (case,) = read_cases(
+            changed_case(tmp_path, server_params=server, benchmark_params=[benchmark])
+        )
+    assert case.serve_words == ["some/model", "--trust-remote-code"]
+    runs = [parse(*bench_words(each, DATA)) for each in case.benchmarks]
+    assert [(run.num_prompts, run.max_concurrency) for run in runs] == [(4, 1), (8, 2)]
+    assert runs[0].dataset_path.name == "data"
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"mark": ["full_model"]}, "exactly one hardware_marks"),
         ({"server_params": {}}, "lacks the key 'model'"),
         ({"benchmark_params": []}, "no benchmark"),
+        ({"benchmark_params": [{"dataset_name": "omniinteract"}]}, "no omniinteract benchmark"),
     ],
 )
 def test_a_bad_case_is_explained(tmp_path, changes, message):

@@ -88,6 +88,8 @@ def test_flags_beat_the_environment_which_beats_the_file(file, monkeypatch):
     [
         ("", "version: 1"),
         ("port: 1", "version: 1"),
+        ("async_chunk: true\nstages:\n  - stage_id: 0", "is a deploy file of vllm-omni"),
+        ("base_config: other.yaml", "leave out --deploy-config"),
         ("version: 2", "has version 2"),
         ("version: 1\nmax_session: 3", "unknown key 'max_session'. Is it max_sessions?"),
         ("version: 1\nlimits: {idle: 3}", "unknown key 'limits.idle'"),
@@ -132,6 +134,19 @@ def test_serve_hands_its_flags_to_the_model_and_reports_a_failure_in_one_line(
         "omni-duplex: other 3 True",
         "omni-duplex: --max-sessions: Input should be greater than or equal to 1.",
     ]
+
+
+def test_trust_remote_code_is_accepted_and_changes_nothing(monkeypatch):
+    loaded = []
+
+    def load_model(options):
+        loaded.append(options)
+        raise SetupError("Far enough.")
+
+    monkeypatch.setattr("omni_duplex.entrypoints.cli.serve.import_torch", lambda: None)
+    monkeypatch.setattr("omni_duplex.entrypoints.cli.serve.load_model", load_model)
+    main(["serve", "some/model", "--trust-remote-code", "--port", "0"])
+    assert loaded == [ModelOptions("some/model")]
 
 
 def test_a_taken_port_is_reported_before_the_models_load(monkeypatch, capsys):

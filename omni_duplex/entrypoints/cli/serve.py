@@ -29,6 +29,8 @@ def add_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
     )
     add_flags(parser, (name for name in Deployment.model_fields if name not in ("model", "limits")))
     add_limit_flags(parser)
+    # vllm-omni's commands pass this. It changes nothing, since a checkpoint's code is never run.
+    parser.add_argument("--trust-remote-code", action="store_true", help=SUPPRESS)
     parser.set_defaults(run=_run)
 
 
