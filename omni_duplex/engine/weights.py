@@ -50,7 +50,9 @@ class Checkpoint:
 def open_safetensors(folder: Path) -> Checkpoint:
     index, files = folder / "model.safetensors.index.json", {"model.safetensors"}
     if index.exists():
-        files = set(read_json(index)["weight_map"].values())
+        if not isinstance(weight_map := read_json(index).get("weight_map"), dict):
+            raise SetupError(f"{index} lacks its weight_map.")
+        files = set(map(str, weight_map.values()))
     readers: dict[str, Callable[[], Tensor]] = {}
     for file in sorted(files):
         try:

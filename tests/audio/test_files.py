@@ -90,6 +90,85 @@ def test_randomly_damaged_files_never_raise_anything_else():
     assert 0 < refused < 180
 
 
+def level(samples):
+    """The amplitude at the tone's pitch, as a share of the tone's own."""
+    return np.abs(np.fft.rfft(samples))[round(440 * len(samples) / 16_000)] * 4 / len(samples)
+
+
+def overwritten(data, start, end):
+    """Noise between those shares of the file."""
+    start, end = int(start * len(data)), int(end * len(data))
+    return data[:start] + np.random.default_rng(0).bytes(end - start) + data[end:]
+
+
+CODECS = [("mp3", "libmp3lame"), ("adts", "aac"), ("flac", "flac"), ("mp4", "aac")]
+CODECS += [("ogg", "libopus"), ("mpegts", "mp2")]
+
+
+@pytest.mark.parametrize(("container", "codec"), CODECS)
+def test_bad_packets_lose_only_themselves_unless_they_are_most_of_the_file(container, codec):
+    data = saved(tone(10, 48_000), 48_000, container, codec)
+    samples = decoded(overwritten(data, 0.5, 0.52))
+    assert len(samples) >= 7.9 * 16_000  # an Ogg page holds a second
+    assert level(samples[:16_000]) == pytest.approx(1, abs=0.1)
+    assert level(samples[-20_000:-4_000]) == pytest.approx(1, abs=0.1)
+    with pytest.raises(Refused, match="damaged"):
+        decoded(overwritten(data, 0.15, 0.85))
+
+
+@pytest.mark.parametrize("pauses", [1, 100])
+def test_amr_comfort_noise_is_a_pause_however_long(pauses):
+    speech = (b"\x3c" + bytes(range(31))) * 10  # frames of 20 ms at 12.2 kbit/s
+    pause = b"\x44" + bytes(5) + b"\x7c" * 7  # comfort noise, then frames without data
+    samples = decoded(b"#!AMR\n" + speech + pause * pauses + speech)
+    assert len(samples) == (20 + 8 * pauses) * 320
+    assert samples[:3_200].any() and samples[-3_200:].any()
+
+
+def test_a_few_samples_that_are_not_numbers_become_silence():
+    samples = tone()
+    samples[[100, 9_000]] = np.nan, np.inf
+    expected = np.nan_to_num(samples, posinf=0)
+    np.testing.assert_array_equal(decoded(saved(samples, codec="pcm_f32le")), expected)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("ogg", "libopus"), ("adts", "aac"), ("mp3", "libmp3lame")]
+)
+def test_the_format_may_change_in_mid_stream(container, codec):
+    data = saved(tone(2, 48_000), 48_000, container, codec)
+    data += saved(tone(2, 24_000), 24_000, container, codec, "stereo")
+    for samples in (decoded(data), reference_clip(data, "ref_audio").samples_16k):
+        assert len(samples) == pytest.approx(64_000, rel=0.06)
+        assert level(samples[8_000:24_000]) == pytest.approx(1, abs=0.1)
+        assert level(samples[-24_000:-8_000]) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "gains"),
+    [
+        ("stereo", [1, -1]),
+        ("stereo", [-0.8, 1]),
+        ("3.0", [1, -0.5, -0.5]),
+        ("5.1", [1, 1, 0, 0, -1, -1]),
+        ("stereo", [0, 1]),
+    ],
+)
+@pytest.mark.parametrize("hum", [0, 0.6])
+def test_channels_do_not_cancel(layout, gains, hum):
+    shared = hum * np.sin(2 * np.pi * 50 * np.arange(48_000) / 16_000)
+    channels = 0.5 * np.outer(tone(3), gains) + shared[:, None]
+    data = saved(channels.astype(np.float32), layout=layout)
+    for samples in (decoded(data), reference_clip(data, "ref_audio").samples_16k):
+        assert level(samples) == pytest.approx(0.5 * np.abs(gains).mean(), rel=0.05)
+
+
+def test_unrelated_channels_are_averaged():
+    channels = np.random.default_rng(0).normal(0, 0.1, (16_000, 2)).astype(np.float32)
+    samples = decoded(saved(channels, codec="pcm_f32le", layout="stereo"))
+    np.testing.assert_allclose(samples, channels.mean(axis=1), atol=1e-6)
+
+
 def test_a_small_file_that_decodes_to_long_audio_stops_at_the_limit():
     data = saved(np.zeros(8_000 * 600, np.float32), 8_000, "flac", "flac")
     with pytest.raises(Refused, match="limit of 5 s"):

@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 
 from fastapi import Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse, PlainTextResponse
+from pydantic import Field
 
 from omni_duplex.audio.files import AudioTooLong
 from omni_duplex.core.errors import Refused
+from omni_duplex.core.model import Recognition
 from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.core.settings import Transcription
 from omni_duplex.engine.precedence import spare_work
@@ -18,6 +20,9 @@ from omni_duplex.entrypoints.speech.tasks import client_left, first_of
 # A small upload can decode to a hundred megabytes, so only a few long ones are held at a time.
 _SHORT_S = 120
 _LONG_AT_ONCE = 2
+_MAX_LANGUAGES = 128
+
+_Language = Annotated[str, Field(max_length=64)]
 
 
 class Transcriptions:
@@ -30,28 +35,37 @@ class Transcriptions:
         request: Request,
         file: UploadFile,
         language: Annotated[str | None, Form(max_length=64)] = None,
+        languages: Annotated[list[_Language] | None, Form(max_length=_MAX_LANGUAGES)] = None,
+        bracketed_languages: Annotated[  # as OpenAI's SDKs name a list's items
+            list[_Language] | None, Form(alias="languages[]", max_length=_MAX_LANGUAGES)
+        ] = None,
         prompt: Annotated[str | None, Form(max_length=16_384)] = None,
         response_format: Annotated[Literal["json", "text", "verbose_json"], Form()] = "json",
         stream: Annotated[bool, Form()] = False,
     ) -> Response:
         if stream:
             raise Refused("invalid_value", "Transcripts are not streamed; omit stream.", "stream")
-        work = self._transcribe(await file.read(), Transcription(language, prompt))
+        tags = dict.fromkeys(filter(None, [language, *(languages or bracketed_languages or [])]))
+        work = self._transcribe(await file.read(), Transcription(",".join(tags) or None, prompt))
         if (outcome := await first_of(work, client_left(request.receive))) is None:
             return Response()
-        text, duration_s = outcome
+        recognition, duration_s = outcome
+        text = recognition.text
         if response_format == "text":
             return PlainTextResponse(text)
         if response_format == "json":
             return JSONResponse({"text": text})
-        return JSONResponse({"text": text, "duration": duration_s, "language": language or ""})
+        language = next(iter(tags)) if len(tags) == 1 else _language_name(recognition.language)
+        return JSONResponse({"text": text, "duration": duration_s, "language": language})
 
-    async def _transcribe(self, data: bytes, options: Transcription) -> tuple[str, float] | None:
-        async def within(max_s: float) -> tuple[str, float]:
+    async def _transcribe(
+        self, data: bytes, options: Transcription
+    ) -> tuple[Recognition, float] | None:
+        async def within(max_s: float) -> tuple[Recognition, float]:
             with spare_work():
                 samples = await decode_upload(data, max_s)
             recognition = await self._service.model.transcribe(samples, options)
-            return recognition.text, len(samples) / INPUT_RATE_HZ
+            return recognition, len(samples) / INPUT_RATE_HZ
 
         limit_s = self._service.limits.max_audio_s
         try:
@@ -60,3 +74,12 @@ class Transcriptions:
             pass
         async with self._long_turns:
             return await within(limit_s)
+
+
+def _language_name(code: str | None) -> str:
+    """OpenAI reports a detected language by Whisper's name for it, such as "english"."""
+    if not code:
+        return ""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return LANGUAGES.get(code, code)

@@ -30,6 +30,7 @@ from omni_duplex.models import cascade
 from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.whisper import Transcriber
+from omni_duplex.models.whisper.decoding import GreedyDecoder
 from tests.support.cascade import shared_cascade, speech
 from tests.support.precedence import record_spareness
 
@@ -109,13 +110,13 @@ def fed(monkeypatch):
 @pytest.fixture
 def transcribed(monkeypatch):
     """The clips that reach Whisper."""
-    clips, transcribe = [], Transcriber._read_speech
+    clips, decode = [], GreedyDecoder.decode
 
-    def spy(transcriber, samples, options):
+    def spy(decoder, samples, *arguments):
         clips.append(samples)
-        return transcribe(transcriber, samples, options)
+        return decode(decoder, samples, *arguments)
 
-    monkeypatch.setattr(Transcriber, "_read_speech", spy)
+    monkeypatch.setattr(GreedyDecoder, "decode", spy)
     return clips
 
 

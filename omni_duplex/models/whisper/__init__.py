@@ -1,0 +1,5 @@
+"""Speech to text with Whisper."""
+
+from omni_duplex.models.whisper.transcriber import Transcriber
+
+__all__ = ["Transcriber"]

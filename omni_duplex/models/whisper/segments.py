@@ -1,0 +1,104 @@
+"""Chooses the audio that Whisper gets, since it makes up words for silence, noise and music.
+
+A segment is the speech between two pauses, with a margin. A window is a run of segments that
+are decoded together.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from omni_duplex.core.outputs import SpeechBegan, SpeechEnded
+from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
+from omni_duplex.core.settings import TurnDetection
+from omni_duplex.engine.precedence import is_spare
+from omni_duplex.models.listener import Listener, VoiceDetector
+
+FULL_WINDOW_S = 30
+_WINDOW_SAMPLES = FULL_WINDOW_S * INPUT_RATE_HZ
+_MIN_PAUSE_MS = 96
+_MARGIN_SAMPLES = INPUT_RATE_HZ // 2  # the detector misses the soft edges of words
+_GAIN_SAMPLES = INPUT_RATE_HZ // 2  # the detector's input is amplified in blocks of this size
+_TARGET_PEAK, _MAX_GAIN = 0.3, 100
+_MIN_SPLIT_SAMPLES = 4 * INPUT_RATE_HZ  # less speech than this is only split at a pause
+_STEP_SAMPLES = INPUT_RATE_HZ // 10
+
+Span = tuple[int, int]  # the first sample, and the one after the last
+
+
+async def find_speech(detector: VoiceDetector, samples: Samples, threshold: float) -> list[Span]:
+    # A listener slows down after 30 s while sessions are busy, which must not delay their turns.
+    size = len(samples) + 1 if is_spare() else _WINDOW_SAMPLES
+    return [
+        (offset + start, offset + end)
+        for offset in range(0, len(samples), size)
+        for start, end in await _scan(Listener(detector), samples[offset:][:size], threshold)
+    ]
+
+
+async def _scan(listener: Listener, samples: Samples, threshold: float) -> list[Span]:
+    detection = TurnDetection(threshold, prefix_padding_ms=0, silence_duration_ms=_MIN_PAUSE_MS)
+    starts, ends = [], []
+    for offset in range(0, len(samples), _GAIN_SAMPLES):
+        block = _amplified(samples[offset : offset + _GAIN_SAMPLES])
+        for output in (await listener.scan(block, detection)).outputs:
+            if isinstance(output, SpeechBegan):
+                starts.append(output.start_sample)
+            elif isinstance(output, SpeechEnded):
+                ends.append(output.end_sample - _MIN_PAUSE_MS * INPUT_RATE_HZ // 1000)
+    return list(zip(starts, [*ends, len(samples)], strict=False))
+
+
+def cut_segments(samples: Samples, speech: list[Span]) -> Iterator[Samples]:
+    """Margins that would overlap meet in the middle of the pause."""
+    for index, (start, end) in enumerate(speech):
+        earliest = (speech[index - 1][1] + start) // 2 if index else 0
+        latest = (end + speech[index + 1][0]) // 2 if index + 1 < len(speech) else len(samples)
+        start, end = max(start - _MARGIN_SAMPLES, earliest), min(end + _MARGIN_SAMPLES, latest)
+        segment = samples[start:end]
+        while len(segment) > _WINDOW_SAMPLES:
+            cut = _quietest(segment, (FULL_WINDOW_S - 10) * INPUT_RATE_HZ, 9 * INPUT_RATE_HZ)
+            yield _amplified(segment[:cut])
+            segment = segment[cut:]
+        yield _amplified(segment)
+
+
+def pack_windows(segments: Iterable[Samples]) -> Iterator[list[Samples]]:
+    window: list[Samples] = []
+    for segment in segments:
+        if sum(map(len, window)) + len(segment) > _WINDOW_SAMPLES:
+            yield window
+            window = []
+        window.append(segment)
+    if window:
+        yield window
+
+
+def split_window(window: list[Samples]) -> list[list[Samples]]:
+    """Two windows that meet at a clear pause near the middle, or none if it is too short."""
+    if len(window) == 1:
+        (segment,) = window
+        if len(segment) < _MIN_SPLIT_SAMPLES:
+            return []
+        cut = _quietest(segment, len(segment) // 4, len(segment) // 2)
+        return [[segment[:cut]], [segment[cut:]]]
+
+    def energy_around(index: int) -> float:
+        edges = window[index - 1][-2 * _STEP_SAMPLES :], window[index][: 2 * _STEP_SAMPLES]
+        return float(np.square(np.concatenate(edges)).mean())
+
+    outer = max(len(window) // 4, 1)
+    cut = min(range(outer, len(window) - outer + 1), key=energy_around)
+    return [window[:cut], window[cut:]]
+
+
+def _quietest(samples: Samples, start: int, length: int) -> int:
+    """The middle of the quietest step in that range."""
+    steps = samples[start : start + length - length % _STEP_SAMPLES].reshape(-1, _STEP_SAMPLES)
+    return start + int(np.square(steps).sum(axis=1).argmin()) * _STEP_SAMPLES + _STEP_SAMPLES // 2
+
+
+def _amplified(samples: Samples) -> Samples:
+    """The detector misses soft speech, and Whisper mishears it beside loud speech."""
+    peak = float(np.abs(samples).max(initial=_TARGET_PEAK / _MAX_GAIN))
+    return samples * np.float32(max(_TARGET_PEAK / peak, 1))
