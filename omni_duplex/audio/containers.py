@@ -13,9 +13,11 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import Samples
 
 _RATES_HZ = range(4_000, 384_001)
-_MAX_GAP_S = 1  # of silence for one packet, whose duration may be damaged too
+_MAX_PACKET_S = 1  # a bad packet that claims more has a bad duration too
 _MAX_READ_ERRORS = 100
-_MAX_OVERHEAD_BYTES = 4096  # that a container puts between two packets
+# These demuxers pass over damage without an error, which leaves a hole between or after packets.
+_RESYNCING = {"aac", "asf", "flac", "matroska,webm", "mpeg", "mpegts", "ogg"}
+_MAX_OVERHEAD_BYTES = 4096  # that a container needs between two packets
 _MAX_OGG_LINKS = 256
 _OGG_FIRST_PAGE = re.compile(b"OggS\0\2\0{8}")
 
@@ -69,15 +71,20 @@ class _Reader:
         """At least one for each packet, so that the caller can bound its steps."""
         import av
 
-        rate_hz, channel_count = 8_000, 1
+        rate_hz, channel_count, previous = 8_000, 1, None
         for packet in (each for link in _ogg_links(data) for each in self._packets(link)):
             frames, gap_s = [], 0.0
             try:
                 frames = [each for frame in packet.decode() for each in self._convert(frame)]
                 self.decoded_bytes += packet.size
+                if previous is not None and _hides_damage(previous, packet):
+                    self.decoded_bytes -= previous.size
+                    self.lost_bytes += previous.size
+                previous = packet
             except (av.FFmpegError, ValueError):
                 self.lost_bytes += 0 if _is_amr_pause(packet) else packet.size
-                gap_s = min(max((packet.duration or 0) * packet.time_base, 0), _MAX_GAP_S)
+                duration_s = (packet.duration or 0) * packet.time_base
+                gap_s = duration_s if self.decoded_bytes and 0 < duration_s <= _MAX_PACKET_S else 0
             if frames:
                 yield from frames
                 rate_hz, channel_count = frames[-1][0], frames[-1][1].shape[1]
@@ -96,15 +103,16 @@ class _Reader:
                 if not container.streams.audio:
                     self.fault = "has no audio track"
                     raise ValueError(self.fault)
-                is_only_track = len(container.streams) == 1
+                may_skip = len(container.streams) == 1 and container.format.name in _RESYNCING
                 for packet in _demux(container):
                     if packet.pos not in (None, position):
-                        # Demuxers pass over damage without an error, which leaves a hole.
-                        if is_only_track and end and packet.pos - end > _MAX_OVERHEAD_BYTES:
+                        if may_skip and end and packet.pos - end > _MAX_OVERHEAD_BYTES:
                             self.lost_bytes += packet.pos - end
                         position = end = packet.pos
                     end += packet.size
                     yield packet
+                if may_skip and len(data) - end > _MAX_OVERHEAD_BYTES:
+                    self.lost_bytes += len(data) - end
         except (av.FFmpegError, ValueError):  # the latter also for a seek to a false offset
             self.lost_bytes += max(len(data) - end, 0)
 
@@ -136,6 +144,13 @@ def _demux(container: Any) -> Iterator[Any]:
                 yield from container.demux(audio=0)
                 return
         yield from container.demux(audio=0)
+
+
+def _hides_damage(packet: Any, following: Any) -> bool:
+    """FLAC's parser appends damage to the good frame before it. The timestamps then jump."""
+    if packet.size <= _MAX_OVERHEAD_BYTES or None in (packet.pts, packet.duration, following.pts):
+        return False
+    return bool((following.pts - packet.pts - packet.duration) * packet.time_base > _MAX_PACKET_S)
 
 
 def _is_amr_pause(packet: Any) -> bool:

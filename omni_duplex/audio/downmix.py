@@ -29,4 +29,4 @@ def downmix(channels: Samples) -> Samples:
         has_inverted |= bool(cancels.any())
     if not has_inverted:
         return mean
-    return (np.fft.irfft(mix, size)[:length] / count).clip(-1, 1).astype(np.float32)
+    return np.asarray(np.fft.irfft(mix, size)[:length] / count, np.float32).clip(-1, 1)
