@@ -71,16 +71,15 @@ class _Reader:
         """At least one for each packet, so that the caller can bound its steps."""
         import av
 
-        rate_hz, channel_count, previous = 8_000, 1, None
+        rate_hz, channel_count = 8_000, 1
         for packet in (each for link in _ogg_links(data) for each in self._packets(link)):
             frames, gap_s = [], 0.0
             try:
                 frames = [each for frame in packet.decode() for each in self._convert(frame)]
-                self.decoded_bytes += packet.size
-                if previous is not None and _hides_damage(previous, packet):
-                    self.decoded_bytes -= previous.size
-                    self.lost_bytes += previous.size
-                previous = packet
+                if _is_flac_junk(packet):
+                    self.lost_bytes += packet.size
+                else:
+                    self.decoded_bytes += packet.size
             except (av.FFmpegError, ValueError):
                 self.lost_bytes += 0 if _is_amr_pause(packet) else packet.size
                 duration_s = (packet.duration or 0) * packet.time_base
@@ -146,11 +145,9 @@ def _demux(container: Any) -> Iterator[Any]:
         yield from container.demux(audio=0)
 
 
-def _hides_damage(packet: Any, following: Any) -> bool:
-    """FLAC's parser appends damage to the good frame before it. The timestamps then jump."""
-    if packet.size <= _MAX_OVERHEAD_BYTES or None in (packet.pts, packet.duration, following.pts):
-        return False
-    return bool((following.pts - packet.pts - packet.duration) * packet.time_base > _MAX_PACKET_S)
+def _is_flac_junk(packet: Any) -> bool:
+    """FLAC's parser hands damage on as one packet without a time, of which the start may decode."""
+    return packet.pts is None and packet.stream.container.format.name == "flac"
 
 
 def _is_amr_pause(packet: Any) -> bool:
