@@ -3,6 +3,9 @@
 Rows of different lengths share a batch: what lies past a row's end is zeroed before every
 convolution, which is what that row's own zero padding would be. The short-time transforms are
 real matrix products, and nothing is resampled downwards, as some devices cannot.
+
+Only the upsampling stages run in the weights' dtype. The rest is float32, because the phase sums
+the pitch's rounding errors, and the last layer's are exponentiated.
 """
 
 import math
@@ -23,7 +26,6 @@ _UPSAMPLING = ((8, 16), (5, 11), (3, 7))  # rate, kernel size
 _SOURCE_KERNELS, _KERNELS, _DILATIONS = (7, 7, 11), (3, 7, 11), (1, 3, 5)
 _FFT, _HOP = 16, 4
 _BINS = _FFT // 2 + 1
-_SPECTRUM_CHANNELS = 24  # 2 * _BINS, padded to what tensor cores take
 _SINE_AMPLITUDE, _VOICED_NOISE, _VOICED_ABOVE_HZ = 0.1, 0.003, 10
 
 
@@ -101,12 +103,11 @@ class _Level:
 
     def __init__(self, weights: Weights, index: int, inputs: int) -> None:
         (self.rate, size), width = _UPSAMPLING[index], inputs // 2
-        up, down = weights / "ups" / index, weights / "source_downs" / index
+        up, down = weights / "ups" / index, weights.as_type(torch.float32) / "source_downs" / index
         weight = up.weight_normed(inputs, width, size)
         self.upsample = _Convolution(up.platform, weight, up.get("bias", width), self.rate, up=True)
         stride = math.prod(rate for rate, _ in _UPSAMPLING[index + 1 :])
         weight = down.get("weight", width, 2 * _BINS, 2 * stride if stride > 1 else 1)
-        weight = functional.pad(weight, (0, 0, 0, _SPECTRUM_CHANNELS - 2 * _BINS))
         self.source_down = _Convolution(down.platform, weight, down.get("bias", width), stride)
         self.source = _Residuals(
             weights / "source_resblocks" / index, width, _SOURCE_KERNELS[index]
@@ -119,7 +120,6 @@ class _Level:
 
 class HiFT:
     def __init__(self, weights: Weights, widths: Widths) -> None:
-        # The phase is a running sum of the pitch, so everything up to the source is float32.
         wide, device = weights.as_type(torch.float32), weights.platform.device
         self._dtype = weights.dtype
         self._pitch_layers = [
@@ -132,19 +132,15 @@ class HiFT:
         self.harmonic_weights = wide.get("m_source.l_linear.weight", 1, HARMONICS)[0]
         self._source_bias = wide.get("m_source.l_linear.bias", 1)
 
-        self._enter = _Convolution.normed(weights / "conv_pre", MEL_BINS, widths.generator, 7)
+        self._enter = _Convolution.normed(wide / "conv_pre", MEL_BINS, widths.generator, 7)
         self._levels = [_Level(weights, index, widths.generator >> index) for index in range(3)]
-        post, spare = weights / "conv_post", _SPECTRUM_CHANNELS - 2 * _BINS
-        weight = post.weight_normed(2 * _BINS, widths.generator >> 3, 7)
-        weight = functional.pad(weight, (0, 0, 0, 0, 0, spare))
-        bias = functional.pad(post.get("bias", 2 * _BINS), (0, spare))
-        self._leave = _Convolution(post.platform, weight, bias)
+        self._leave = _Convolution.normed(wide / "conv_post", widths.generator >> 3, 2 * _BINS, 7)
 
         window = torch.hann_window(_FFT)
         angles = torch.arange(_FFT)[:, None] * torch.arange(_BINS) * (2 * math.pi / _FFT)
         basis = torch.cat([angles.cos(), -angles.sin()], 1) * window[:, None]  # [_FFT, 2 * _BINS]
         mirrored = torch.tensor([1.0, *[2.0] * (_BINS - 2), 1.0]).repeat(2)
-        self._analysis = functional.pad(basis, (0, spare)).to(device)
+        self._analysis = basis.to(device)
         self._synthesis = (basis * mirrored / _FFT).T.to(device)
         self._window_power = window.square().to(device)
 
@@ -159,7 +155,7 @@ class HiFT:
         harmonics = torch.arange(1, HARMONICS + 1, device=pitch_hz.device)[:, None]
         cycles = (pitch_hz[:, None] * harmonics / OUTPUT_RATE_HZ % 1).cumsum(-1)
         phase = cycles * 2 * math.pi * FRAME_SAMPLES
-        sines = functional.interpolate(phase, scale_factor=FRAME_SAMPLES, mode="linear").sin()
+        sines = functional.interpolate(phase, size=noise.shape[1], mode="linear").sin()
         tone = (sines * self.harmonic_weights[:, None]).sum(1) * _SINE_AMPLITUDE
         noise = noise * self.harmonic_weights.norm()
         voiced = (pitch_hz > _VOICED_ABOVE_HZ).repeat_interleave(FRAME_SAMPLES, dim=1)
@@ -167,23 +163,23 @@ class HiFT:
         return torch.tanh(mixed + self._source_bias)
 
     def waveform(self, mel: Tensor, source: Tensor, lengths: Tensor) -> Tensor:
-        spectrum = self._analyse(source, lengths * FRAME_SAMPLES).to(self._dtype)
-        x = self._enter(_masked(mel, lengths).to(self._dtype))
+        spectrum = self._analyse(source, lengths * FRAME_SAMPLES)
+        x = self._enter(_masked(mel, lengths)).to(self._dtype)
         for level in self._levels:
             x = level.upsample(_masked(functional.leaky_relu(x, 0.1), lengths))
             lengths = lengths * level.rate
             if level is self._levels[-1]:  # a centred spectrum has one more frame
                 x, lengths = torch.cat([x[:, 1:2], x], 1), lengths + 1
-            x = x + level.source(level.source_down(spectrum), lengths)
+            x = x + level.source(level.source_down(spectrum).to(self._dtype), lengths)
             first, second, third = (branch(x, lengths) for branch in level.branches)
             x = (first + second + third) / 3
-        x = self._leave(_masked(functional.leaky_relu(x), lengths)).float()
-        magnitude, phase = x[..., :_BINS].exp().clamp(max=100), x[..., _BINS : 2 * _BINS].sin()
+        x = self._leave(_masked(functional.leaky_relu(x), lengths).float())
+        magnitude, phase = x[..., :_BINS].exp().clamp(max=100), x[..., _BINS:].sin()
         spectrum = torch.cat([magnitude * phase.cos(), magnitude * phase.sin()], -1)
         return self._synthesise(spectrum, lengths).clamp(-0.99, 0.99)
 
     def _analyse(self, source: Tensor, samples: Tensor) -> Tensor:
-        """[B, N] -> [B, N / 4 + 1, channels], each row mirrored at both of its own ends."""
+        """[B, N] -> [B, N / 4 + 1, 2 * _BINS], each row mirrored at both of its own ends."""
         at = (torch.arange(source.shape[1] + _FFT, device=source.device) - _FFT // 2).abs()
         last = samples[:, None] - 1
         padded = source.gather(1, (last - (last - at).abs()).clamp(min=0))
