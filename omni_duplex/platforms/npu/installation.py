@@ -5,12 +5,17 @@ from importlib import metadata
 from pathlib import Path
 
 _RUNTIME_LIBRARY = "libascendcl.so"
+_TESTED_TORCH = "2.13.0"
 
 
 def find_fault() -> str | None:
     """Why torch-npu cannot load, and the remedy."""
     if (plugin := _version("torch-npu")) is None:
-        return "torch-npu is not installed; with an Ascend card: pip install 'omni-duplex[npu]'"
+        return (
+            "torch-npu is not installed; with an Ascend card, set PIP_EXTRA_INDEX_URL to PyTorch's "
+            f"index of CPU builds, then pip install torch=={_TESTED_TORCH}+cpu "
+            f"torch-npu=={_TESTED_TORCH}"
+        )
     wanted = ".".join(plugin.split("+")[0].split(".")[:3])
     torch = metadata.distribution("torch")
     if torch.version.split(".")[:2] != wanted.split(".")[:2]:
