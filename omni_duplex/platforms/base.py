@@ -262,10 +262,12 @@ class Platform(ABC):
         """
         low_32 = np.iinfo(np.uint32).max
         token_ids = torch.arange(scores.shape[1], device=scores.device)
+        # Filled on the device: Ascend copies a plain number from the host, which no graph may do.
+        by_16, by_15, by_9 = (token_ids.new_full((), count) for count in (16, 15, 9))
         bits = (keys.long()[:, None] ^ (token_ids * 0x9E3779B1)) & low_32
-        bits = ((bits ^ (bits >> 16)) * 0x7FEB352D) & low_32
-        bits = ((bits ^ (bits >> 15)) * 0x31848BAB) & low_32
-        uniform = (((bits ^ (bits >> 16)) >> 9).float() + 0.5) / 2**23
+        bits = ((bits ^ (bits >> by_16)) * 0x7FEB352D) & low_32
+        bits = ((bits ^ (bits >> by_15)) * 0x31848BAB) & low_32
+        uniform = (((bits ^ (bits >> by_16)) >> by_9).float() + 0.5) / 2**23
         noisy = scores - temperature[:, None] * torch.log(-torch.log(uniform))
         if floor is not None:
             noisy = torch.where(scores >= floor[:, None], noisy, -torch.inf)

@@ -56,10 +56,9 @@ async def check_cascade(platform_name, **options):
             ReadAloud("What is the capital of France?"), sampling=Sampling(seed=1)
         )
         speech = np.concatenate([chunk.samples async for chunk in model.speak(request)])
-        heard = await model.transcribe(
-            resample(speech, OUTPUT_RATE_HZ, INPUT_RATE_HZ), Transcription()
-        )
-        assert "capital of France" in heard.text
+        speech = resample(speech, OUTPUT_RATE_HZ, INPUT_RATE_HZ)
+        heard = (await model.transcribe(speech, Transcription())).text
+        assert "capital of France" in heard
 
         greedy = Sampling(temperature=0)
         settings = Settings(

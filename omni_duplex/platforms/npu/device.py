@@ -49,6 +49,7 @@ class NpuPlatform(VendorOperations):
         # Private weight layouts and compiled convolutions cannot be captured.
         self._npu.config.allow_internal_format = False
         self._npu.set_compile_mode(jit_compile=False)
+        self._npu.conv.allow_hf32 = False  # or float32 convolutions get a shorter mantissa
         super().__init__(dtype, graphs)
         for variable, value in _SETTINGS_AGAINST_GRAPHS.items():
             if self.uses_graphs and os.environ.get(variable) == value:

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_duplex.platforms.npu import NpuPlatform
-from tests.platforms.npu.refusals import Refusals
+from tests.platforms.npu import card_memory
+from tests.platforms.npu.refusals import Refusals, capture
 from tests.platforms.npu.vendor_kernels import KERNELS
 
 ATTENTION = "npu_fused_infer_attention_score"
@@ -92,8 +93,12 @@ class Graph(TorchDispatchMode):
 @contextmanager
 def _capture(graph, pool=None, auto_dispatch_capture=False, capture_error_mode="global"):
     graph.auto_dispatch_capture = auto_dispatch_capture
-    with NoWaiting(), graph:
-        yield
+    capture.is_on = True
+    try:
+        with NoWaiting(), graph:
+            yield
+    finally:
+        capture.is_on = False
     while graph.overwritten:  # a capture records and does not execute
         tensor, before = graph.overwritten.pop()
         tensor.copy_(before)
@@ -128,10 +133,14 @@ class Card:
             # An autospec holds each call to the signature of the real function.
             spec = create_autospec(getattr(torch_npu.npu, name), side_effect=behaviours.get(name))
             monkeypatch.setattr(torch_npu.npu, name, spec)
-        monkeypatch.setattr(torch_npu._C, "_npu_setOption", lambda option: None)
+        options = {}
+        monkeypatch.setattr(torch_npu._C, "_npu_setOption", options.update)
+        monkeypatch.setattr(
+            torch_npu._C, "_npu_getOption", lambda name: options.get(name, "").encode() or None
+        )
         monkeypatch.setattr(torch_npu._C, "_get_cann_version", lambda module: "9.1.0")
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-        on_the_cpu = property(lambda _: torch.device("cpu"), lambda _, device: None)
+        card_memory.install(monkeypatch)
+        on_the_cpu = property(lambda _: card_memory.CARD, lambda _, device: None)
         monkeypatch.setattr(NpuPlatform, "device", on_the_cpu, raising=False)
         monkeypatch.setattr(Graph, "replays", 0)
 

@@ -11,7 +11,7 @@ from omni_duplex.engine.pages import BatchShape, CacheShape, PagePool, Row
 from omni_duplex.platforms import select_platform, survey
 from omni_duplex.platforms.conformance import CHECKS
 from omni_duplex.platforms.operands import Sampling
-from tests.platforms.npu.emulated_card import ATTENTION, FREE_BYTES, TOTAL_BYTES, Graph, NoWaiting
+from tests.platforms.npu.emulated_card import ATTENTION, FREE_BYTES, TOTAL_BYTES, Graph
 from tests.platforms.npu.vendor_kernels import KERNELS
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.usefixtures("card")]
@@ -52,7 +52,7 @@ def attend_to_batches(platform, head_size, page_size, causal):
     pool = PagePool(CacheShape(1, 2, head_size, platform.dtype), 3 * 256, platform)
     torch.manual_seed(0)
     for half in pool.layers[0]:
-        half.normal_()
+        half.copy_(torch.randn(half.shape))
     pages, graphs = [pool.take(256) for _ in range(3)], Graphs(platform)
 
     def attend(queries, plan):
@@ -62,9 +62,9 @@ def attend_to_batches(platform, head_size, page_size, causal):
     for batch in ([(0, 5)], [(200, 3), (0, 9), (127, 4)], [(130, 1), (17, 7)]):
         rows = [Row(held, *each) for held, each in zip(pages, batch, strict=False)]
         layout = pool.lay_out(rows, BatchShape(4, 16, 16, len(pages[0])), causal=causal)
-        queries = torch.randn(16, 4, head_size).to(platform.dtype)
+        queries = torch.randn(16, 4, head_size).to(platform.device, platform.dtype)
         outputs.append(graphs.run(attend, queries, layout)[0][: sum(row.count for row in rows)])
-    return torch.cat(outputs).float()
+    return torch.cat(outputs).float().cpu()
 
 
 def check_replays(head_size=64, page_size=128, causal=True):
@@ -94,8 +94,9 @@ def test_rows_may_share_all_their_pages():
         pages = pool.take(256)
         rows = [Row(pages, start, 50) for start in range(0, 250, 50)]
         layout = pool.lay_out(rows, BatchShape(5, 250, 50, len(pages)), causal=False)
-        queries = torch.randn(250, 2, 64).half()
-        return platform.paged_attention(queries, pool.layers[0], Graphs(platform).plan(layout))
+        queries = torch.randn(250, 2, 64).half().to(platform.device)
+        plan = Graphs(platform).plan(layout)
+        return platform.paged_attention(queries, pool.layers[0], plan).cpu()
 
     result, expected = (attend(select_platform(name, "float16")) for name in ("npu", "cpu"))
     torch.testing.assert_close(result, expected, atol=2e-3, rtol=2e-3)
@@ -110,26 +111,34 @@ def test_a_graph_over_two_plans_is_refused():
     def attend(queries, *plans):
         return [platform.paged_attention(queries, pool.layers[0], plan) for plan in plans]
 
+    queries = torch.ones(1, 1, 64, dtype=platform.dtype, device=platform.device)
     with pytest.raises(ValueError, match="one plan"):
-        Graphs(platform).run(attend, torch.ones(1, 1, 64, dtype=platform.dtype), *layouts)
+        Graphs(platform).run(attend, queries, *layouts)
 
 
 @pytest.mark.parametrize("candidates", [128, 9000])
-def test_a_seed_draws_the_same_token_as_on_the_cpu_without_waiting(card, candidates):
+def test_a_seed_draws_the_same_token_in_a_graph_as_on_the_cpu(card, candidates):
     random = np.random.default_rng(0)
     logits = torch.tensor(random.normal(0, 3, (64, 9000)), dtype=torch.bfloat16)
-    sampling = Sampling(
+    settings = (
         torch.tensor(random.choice([0, 0.7, 1.5], 64), dtype=torch.float32),
         torch.tensor(random.choice([1, 20, 100], 64), dtype=torch.int32),
         torch.tensor(random.choice([0.3, 0.8, 1], 64), dtype=torch.float32),
         torch.arange(64, dtype=torch.int32),
-        candidates,
     )
-    platform = select_platform("npu")
-    with NoWaiting():
-        tokens = platform.sample(logits, sampling)
-    assert tokens.tolist() == select_platform("cpu").sample(logits, sampling).tolist()
+    expected = select_platform("cpu").sample(logits, Sampling(*settings, candidates))
+    platform = select_platform("npu", graphs=True)
+    logits, *settings = (each.to(platform.device) for each in (logits, *settings))
+    graph = platform.capture(lambda: [platform.sample(logits, Sampling(*settings, candidates))])
     assert card.calls["npu_top_k_top_p"] == (candidates <= 1024)
+    assert graph.replay(None)[0].tolist() == expected.tolist()
+
+
+def test_float32_convolutions_keep_their_mantissa(torch_npu):
+    assert torch_npu.npu.conv.allow_hf32
+    select_platform("npu")
+    assert not torch_npu.npu.conv.allow_hf32
+    assert not torch_npu.npu.matmul.allow_hf32
 
 
 def swap_p_and_k(operator):
