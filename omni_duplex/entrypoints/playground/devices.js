@@ -3,7 +3,7 @@
 import { $ } from "./page.js";
 
 export const INPUT_RATE_HZ = 16000;
-export const CHUNK_MS = 40;
+const CHUNK_MS = 40;
 
 async function openDevice(name, constraints) {
   if (!navigator.mediaDevices) {

@@ -2,12 +2,23 @@
 
 export const $ = (id) => document.getElementById(id);
 
-export function notify(message) {
-  $("notice").hidden = !message;
-  $("notice-text").textContent = message ?? "";
+/** Shows a notice until another replaces it, or its topic is withdrawn. */
+export function notify(topic, message) {
+  $("notice").dataset.topic = topic;
+  $("notice").hidden = false;
+  // Screen readers announce every write to an alert, changed or not.
+  if ($("notice-text").textContent !== message) $("notice-text").textContent = message;
 }
 
-function element(tag, className, text = "") {
+export const isShown = (topic) => !$("notice").hidden && $("notice").dataset.topic === topic;
+
+export function withdraw(topic = $("notice").dataset.topic) {
+  if (!isShown(topic)) return;
+  $("notice").hidden = true;
+  $("notice-text").textContent = "";
+}
+
+export function element(tag, className, text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
@@ -24,15 +35,18 @@ export class Entry {
     this.#caption.append(element("b", "", title));
     this.node.append(this.#caption, this.#words);
     this.#follow(() => feed.append(this.node));
-    if (feed.childElementCount > 500) feed.firstElementChild.remove();
+    while (feed.childElementCount > 500) feed.firstElementChild.remove();
   }
 
   append(text) {
     this.#follow(() => this.#words.append(this.#words.textContent ? text : text.trimStart()));
   }
 
+  /** Adds to the caption, and returns what it added. */
   note(text) {
-    this.#follow(() => this.#caption.append(element("span", "", text)));
+    const note = element("span", "", text);
+    this.#follow(() => this.#caption.append(note));
+    return note;
   }
 
   /** Strikes out what was written but never played. */

@@ -5,7 +5,7 @@ export const OUTPUT_RATE_HZ = 24000;
 export class Player {
   #context = new AudioContext({ sampleRate: OUTPUT_RATE_HZ });
   #nextSample = 0;
-  #sources = new Set();
+  #sources = new Map(); // source -> what to call when it has played, in order of playing
 
   /** Must be made during a click or a key press, or the browser keeps it silent. */
   constructor(onIdle = () => {}) {
@@ -14,6 +14,11 @@ export class Player {
 
   get isPlaying() {
     return this.#sources.size > 0;
+  }
+
+  /** The clock of playback, which stands still while the browser keeps the page silent. */
+  get nowMs() {
+    return this.#context.currentTime * 1000;
   }
 
   /** How much has been scheduled and not yet played. */
@@ -36,17 +41,26 @@ export class Player {
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     source.connect(this.#context.destination);
     source.onended = () => {
-      if (this.#sources.delete(source) && !this.isPlaying) this.onIdle();
+      const callbacks = this.#sources.get(source);
+      if (!this.#sources.delete(source)) return;
+      callbacks.forEach((callback) => callback());
+      if (!this.isPlaying) this.onIdle();
     };
     source.start(this.#nextSample / OUTPUT_RATE_HZ);
-    this.#sources.add(source);
+    this.#sources.set(source, []);
     const startsAt = performance.now() + this.queuedMs;
     this.#nextSample += samples.length;
     return { samples, startsAt };
   }
 
+  /** Calls back when all that is queued has played, unless it is stopped first. */
+  afterQueued(callback) {
+    if (this.isPlaying) [...this.#sources.values()].at(-1).push(callback);
+    else callback();
+  }
+
   stop() {
-    this.#sources.forEach((source) => source.stop());
+    for (const source of this.#sources.keys()) source.stop();
     this.#sources.clear();
     this.#nextSample = 0;
   }

@@ -3,22 +3,35 @@
 import { $ } from "./page.js";
 
 const MAX_REFERENCE_BYTES = 2.5 * 1024 * 1024; // as base64, it fits the speech stream's config
+export const PATIENCE_MS = 8000; // for an answer that takes the server no work
+export const NOT_ANSWERING = "The server is not answering. It may be overloaded or frozen.";
 
-const key = () => $("key").value.trim();
+const WORDS_BY_CODE = {
+  input_audio_buffer_full: "You have spoken for longer than the server can hold. Pause, so that it can answer.",
+  text_buffer_full: "That is more text than the server takes at once. Speak it in parts.",
+};
+const WORDS_BY_FIELD = {
+  ref_audio: "the reference voice",
+  video_frames: "the camera's feed",
+  instructions: "the instructions",
+};
+const FIELD = /(?:\b[Tt]he )?(?:\b\w+\.)*\b(ref_audio|video_frames|instructions)\b(?:\[\d+\])?/g;
 
+export const key = () => $("key").value.trim();
+
+/** Fails in plain words, with the cause "key" if another key would mend it. */
 export async function getJson(path) {
   // Browsers send a socket's key as a subprotocol, which allows only these characters.
   if (!/^[\w!#$%&'*+.^`|~-]*$/.test(key())) {
-    throw new Error("A browser cannot send an API key that has spaces or marks such as = / : in it.");
+    throw new Error("A browser cannot send an API key that has spaces or marks such as = / : in it.", { cause: "key" });
   }
   const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
-  const reply = await fetch(path, { headers }).catch(() => {
-    throw new Error("The server cannot be reached. Check that it is running, then try again.");
+  const reply = await fetch(path, { headers, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(({ name }) => {
+    throw new Error(name === "TimeoutError" ? NOT_ANSWERING : "The server cannot be reached. Check that it is running.");
   });
   if (reply.status === 401) {
-    throw new Error(
-      key() ? "The server did not accept that API key." : "This server needs an API key. Enter it under Settings.",
-    );
+    const words = key() ? "The server did not accept that API key." : "This server needs an API key. Enter it under Settings.";
+    throw new Error(words, { cause: "key" });
   }
   if (!reply.ok) {
     const body = await reply.json().catch(() => null);
@@ -27,44 +40,15 @@ export async function getJson(path) {
   return reply.json();
 }
 
-export function explain(error) {
-  return error.code === "resource_exhausted"
-    ? "The server is full: all of its sessions are in use. Try again in a moment."
-    : error.message;
-}
-
-/** A socket that keeps events until it is open. Binary frames arrive as {type: "audio", pcm}. */
-export class Socket {
-  #socket;
-  #waiting = [];
-
-  constructor(path, onEvent, onLost) {
-    const url = new URL(path, location.href);
-    url.protocol = url.protocol.replace("http", "ws");
-    const socket = new WebSocket(url, key() ? ["realtime", `openai-insecure-api-key.${key()}`] : []);
-    socket.binaryType = "arraybuffer";
-    socket.onopen = () => this.#waiting.splice(0).forEach((frame) => socket.send(frame));
-    socket.onmessage = ({ data }) =>
-      onEvent(typeof data === "string" ? JSON.parse(data) : { type: "audio", pcm: data });
-    socket.onclose = onLost;
-    this.#socket = socket;
+/** An error of the API, in the words that the page uses. */
+export function explain({ code, message, param }) {
+  if (code === "resource_exhausted" && !message.includes("not taking work")) {
+    return "The server is full: all of its sessions are in use. Try again in a moment.";
   }
-
-  get unsentBytes() {
-    return this.#socket.bufferedAmount;
-  }
-
-  send(type, fields = {}) {
-    const frame = JSON.stringify({ type, ...fields });
-    if (this.#socket.readyState === WebSocket.CONNECTING) this.#waiting.push(frame);
-    else if (this.#socket.readyState === WebSocket.OPEN) this.#socket.send(frame);
-  }
-
-  close() {
-    this.#socket.onmessage = this.#socket.onclose = null;
-    this.send("session.close");
-    this.#socket.close(1000);
-  }
+  const rename = (text) => text.replace(FIELD, (_, field) => WORDS_BY_FIELD[field]);
+  const named = param?.match(FIELD) && !message.match(FIELD) ? `${param}: ${message}` : message;
+  const words = WORDS_BY_CODE[code] ?? rename(named);
+  return words.charAt(0).toUpperCase() + words.slice(1);
 }
 
 export function toBase64(buffer) {

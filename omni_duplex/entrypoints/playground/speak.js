@@ -1,179 +1,122 @@
-// The Speak text tab: sends words to /v1/audio/speech/stream as they are typed.
+// The Speak text tab: its box and buttons. The speaker's text is `entered`, then the box's.
 
-import { $, Entry, notify } from "./page.js";
-import { OUTPUT_RATE_HZ, Player } from "./player.js";
-import { Socket, explain, voiceFields } from "./server.js";
+import { $, element, notify, withdraw } from "./page.js";
+import { Speaker } from "./speaker.js";
 
-const BUFFER_MS = 120;
-const FINISH_AFTER_MS = 20000; // sooner than the server would drop an idle stream
+// The server cuts only once it sees what follows a mark, so a pause in typing ends the text.
+const PAUSE_AFTER_MARK_MS = 1500;
+const PAUSE_MS = 8000;
+const LAST_MARK = {
+  sentence: /[\p{Sentence_Terminal}…][^\p{L}\p{N}\s]*$/u,
+  clause: /[\p{Terminal_Punctuation}…][^\p{L}\p{N}\s]*$/u,
+};
 const EXAMPLE =
   "This text arrives a word at a time, as it would from a language model. " +
   "Dr. Lee paid $3.50 for tea, and neither full stop ends the sentence. " +
   "Did you notice that the voice began before the text had ended?";
 
-/** Utterances on one socket, which closes when the last is spoken. */
-class Reading {
-  isOpen = false; // an utterance has text and has not been finished
-  #socket; // a promise, so that text typed meanwhile keeps its order
-  #player;
-  #onEnd;
-  #owed = 0;
-  #unit = null;
-  #explained = false;
-
-  constructor(player, ready, onEnd) {
-    this.#player = player;
-    this.#onEnd = onEnd;
-    this.#socket = this.#connect(ready).catch((error) => this.#fail(error.message));
-  }
-
-  async #connect(ready) {
-    await ready;
-    const voice = await voiceFields();
-    const socket = new Socket(
-      "v1/audio/speech/stream",
-      (event) => this.#receive(event),
-      () => this.#fail(this.#explained ? null : "The connection to the server was lost."),
-    );
-    const split_granularity = $("granularity").value;
-    socket.send("session.config", { response_format: "pcm", stream_audio: true, split_granularity, ...voice });
-    return socket;
-  }
-
-  add(text) {
-    if (!this.isOpen) this.#owed++;
-    this.isOpen = true;
-    // A pasted page must not exceed the server's limit on one frame.
-    for (const piece of text.match(/.{1,8000}/gsu)) this.#send("input.text", { text: piece });
-  }
-
-  finish() {
-    if (this.isOpen) this.#send("input.done");
-    this.isOpen = false;
-  }
-
-  close() {
-    this.#socket.then((socket) => socket?.close());
-    this.#onEnd(this);
-  }
-
-  #send(type, fields) {
-    this.#socket.then((socket) => socket?.send(type, fields));
-  }
-
-  #fail(reason) {
-    if (reason) notify(reason);
-    this.#onEnd(this);
-  }
-
-  #receive(event) {
-    const unit = this.#unit;
-    this.#explained = event.type === "error";
-    switch (event.type) {
-      case "audio.start":
-        this.#unit = { entry: new Entry($("units"), "unit", `Unit ${event.sentence_index + 1}`) };
-        this.#unit.entry.append(event.sentence_text);
-        break;
-      case "audio": {
-        const { startsAt } = this.#player.play(event.pcm, BUFFER_MS);
-        if (!unit.started) markLater(unit.entry, true, startsAt - performance.now());
-        unit.started = true;
-        break;
-      }
-      case "audio.done":
-        unit.entry.node.classList.toggle("failed", event.error);
-        unit.entry.note(event.error ? "failed" : `${(event.total_bytes / 2 / OUTPUT_RATE_HZ).toFixed(1)} s of audio`);
-        markLater(unit.entry, false, this.#player.queuedMs);
-        break;
-      case "session.done":
-        if (--this.#owed === 0) this.close();
-        break;
-      case "error":
-        notify(explain(event));
-    }
-  }
-}
-
-const markTimers = new Set();
-
-function markLater(entry, isPlaying, delayMs) {
-  const timer = setTimeout(() => {
-    markTimers.delete(timer);
-    entry.node.classList.toggle("playing", isPlaying);
-  }, delayMs);
-  markTimers.add(timer);
-}
-
-/** `loadModel` fails if the server or the key does. Returns a function that stops the speech. */
+/** `loadModel` resolves to null if the server or the key fails. Returns a function that stops the speech. */
 export function setUpSpeak(loadModel) {
   const box = $("text");
-  let player, reading, idleTimer, exampleTimer;
-  let sent = ""; // the start of the box, which cannot be taken back
-  let before = ""; // the box as it was before this edit
+  const speaker = new Speaker(loadModel, { onChange: showMarks, onHalt: giveBack });
+  let entered = ""; // what Enter took out of the box
+  let before = ""; // the box before this edit
+  let replacedAt = Infinity; // the start of a selection that this edit replaces
+  let pauseTimer, exampleTimer;
 
-  function send(text) {
-    if (!text.trim() && !reading?.isOpen) return;
-    player ??= new Player();
-    if (!reading) notify(null);
-    reading ??= new Reading(player, loadModel(), (ended) => {
-      if (reading === ended) reading = null;
+  function showMarks() {
+    let at = 0;
+    const marks = [...speaker.units, { end: speaker.sentLength, state: "sent" }].flatMap(({ end, state }) => {
+      const text = box.value.slice(at, Math.max(at, end - entered.length));
+      at += text.length;
+      return text ? element("mark", state, text) : [];
     });
-    if (text) reading.add(text);
+    $("marks").replaceChildren(...marks, `${box.value.slice(at)}\n`);
+    $("marks").scrollTop = box.scrollTop;
   }
 
-  /** Sends whole words only, so that a slip in the current one can still be mended. */
-  function typed() {
-    const text = box.value;
-    if (!text.startsWith(sent)) {
-      // What follows the edit is as sent or unsent as it was; what replaced sent text is new.
-      const unsent = before.slice(sent.length);
-      let kept = 0;
-      while (text[kept] === sent[kept]) kept++;
-      const editedInside = box.selectionEnd < text.length && text.endsWith(unsent);
-      sent = text.slice(0, editedInside ? text.length - unsent.length : kept);
+  /** Puts back in the box what Enter took and was not played. */
+  function giveBack() {
+    const unplayed = entered.slice(speaker.playedLength).trimStart();
+    if (unplayed) {
+      entered = entered.slice(0, -unplayed.length);
+      box.value = before = box.value ? unplayed + box.value : unplayed.slice(0, -1);
     }
-    before = text;
-    const [whole] = text.slice(sent.length).match(/^.*[\s。！？，；]|^/su);
-    send(whole);
-    sent += whole;
-    clearTimeout(idleTimer);
-    idleTimer = setTimeout(() => reading?.finish(), FINISH_AFTER_MS);
+    showMarks();
   }
 
-  function finish() {
+  function edited(event) {
+    if (!before && speaker.resetIfIdle()) entered = "";
+    const text = box.value;
+    let at = 0;
+    while (at < Math.min(before.length, replacedAt) && text[at] === before[at]) at++;
+    if (at && /^\w\w/.test(text.slice(at - 1))) at--; // a word goes on that a pause may have ended
+    before = text;
+    replacedAt = Infinity;
+    const lastMark = LAST_MARK[$("granularity").value];
+    const goesOn = Boolean(lastMark) && box.selectionEnd === text.length && !event?.inputType?.startsWith("delete");
+    speaker.update(entered + text, { editedAt: entered.length + at, completeLength: entered.length, sendsWords: goesOn });
+    clearTimeout(pauseTimer);
+    if (lastMark) pauseTimer = setTimeout(complete, goesOn && lastMark.test(text.slice(-16)) ? PAUSE_AFTER_MARK_MS : PAUSE_MS);
+  }
+
+  function complete() {
+    const text = entered + before;
+    speaker.update(text, { completeLength: text.length });
+  }
+
+  function stopTimers() {
+    clearTimeout(pauseTimer);
     clearInterval(exampleTimer);
-    send(box.value.slice(sent.length));
-    reading?.finish();
-    box.value = sent = before = "";
+  }
+
+  function enter() {
+    stopTimers();
+    if (box.value !== before) edited();
+    if (!box.value.trim()) return;
+    if (!/[\p{L}\p{N}]/u.test(box.value)) return notify("session", "There are no words to speak in that text.");
+    entered += `${box.value}\n`;
+    box.value = before = "";
+    complete();
   }
 
   function stop() {
-    clearInterval(exampleTimer);
-    reading?.close();
-    player?.stop();
-    markTimers.forEach((timer) => clearTimeout(timer));
-    markTimers.clear();
-    $("units").querySelectorAll(".playing").forEach((node) => node.classList.remove("playing"));
+    stopTimers();
+    speaker.stop();
   }
 
-  box.addEventListener("input", (event) => event.isComposing || typed());
-  box.addEventListener("compositionend", typed);
-  box.onkeydown = (event) => {
-    if (event.key === "Escape") stop();
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    finish();
+  box.onbeforeinput = () => {
+    stopTimers();
+    if (box.selectionStart < box.selectionEnd) replacedAt = box.selectionStart;
   };
-  $("finish").onclick = finish;
+  box.oninput = (event) => (event.isComposing ? showMarks() : edited(event));
+  box.addEventListener("compositionend", edited);
+  box.onscroll = () => ($("marks").scrollTop = box.scrollTop);
+  box.onkeydown = (event) => {
+    if (event.isComposing) return;
+    if (event.key === "Escape") stop();
+    if (event.key !== "Enter" || event.shiftKey) return;
+    event.preventDefault();
+    enter();
+  };
+  for (const id of ["granularity", "voice", "reference"]) {
+    $(id).addEventListener("change", () => {
+      if ($("speak").hidden) return;
+      speaker.restart();
+      if (id === "granularity") edited();
+    });
+  }
+  $("finish").onclick = enter;
   $("stop").onclick = stop;
   $("example").onclick = () => {
-    finish();
-    player ??= new Player();
+    enter();
+    withdraw("session");
+    edited(); // during the click, so that the browser lets the page make sound
     const words = EXAMPLE.split(" ");
     exampleTimer = setInterval(() => {
-      if (!words.length) return finish();
+      if (!words.length) return enter();
       box.value += `${words.shift()} `;
-      typed();
+      edited();
     }, 180);
   };
   return stop;

@@ -1,12 +1,8 @@
 """The playground in headless Chromium, with a WAV file as its microphone."""
 
-import json
 import re
-import shutil
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from contextlib import closing
 from itertools import pairwise
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -18,90 +14,10 @@ from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
 from omni_duplex.models import load_model
 from omni_duplex.models.options import ModelOptions
 from tests.bench.unit_model import UnitModel
+from tests.entrypoints.playground.visit import FIXTURES, SPEECH, expect
 from tests.support.server import serve
 
 pytestmark = [pytest.mark.full_model, pytest.mark.cpu]
-
-FIXTURES = Path(__file__).parents[2] / "fixtures"
-SPEECH = FIXTURES / "seed-tts" / "en" / "prompt-wavs" / "forecast.wav"
-PATIENCE_MS = 120_000
-RECORD_PLAYBACK = """
-window.played = [];
-const start = AudioBufferSourceNode.prototype.start;
-AudioBufferSourceNode.prototype.start = function (when) {
-  const now = this.context.currentTime * 24000;
-  played.push({start: when * 24000, length: this.buffer.length, now});
-  start.call(this, when);
-};
-"""
-
-
-def expect(locator):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=PATIENCE_MS)
-    return expect(locator)
-
-
-@dataclass
-class Visit:
-    page: object
-    sent: list = field(default_factory=list)
-    received: list = field(default_factory=list)
-
-    def watch(self, socket):
-        socket.on("framesent", lambda frame: self.sent.append(json.loads(frame)))
-        socket.on(
-            "framereceived",
-            lambda frame: isinstance(frame, str) and self.received.append(json.loads(frame)),
-        )
-
-    def press(self, name):
-        self.page.get_by_role("button", name=name, exact=True).click()
-
-    def wait_for(self, events, kind, having="type"):
-        for _ in range(PATIENCE_MS // 100):
-            if found := [each for each in events if each["type"] == kind and having in each]:
-                return found[0]
-            self.page.wait_for_timeout(100)
-        pytest.fail(f"no {kind} with {having}")
-
-    @property
-    def errors(self):
-        return [event for event in self.received if event["type"] == "error"]
-
-
-@pytest.fixture
-def visit(tmp_path):
-    """Opens the page. Afterwards: a screenshot, no script error and no request to another host."""
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or pytest.fail("These tests need chromium on PATH.")
-    faults, pages = [], []
-
-    def open_page(served, microphone=SPEECH, permissions=("microphone", "camera"), **context):
-        flags = ["--use-fake-device-for-media-stream", "--deny-permission-prompts"]
-        flags.append(f"--use-file-for-fake-audio-capture={microphone}")
-        browser = stack.enter_context(
-            closing(playwright.chromium.launch(executable_path=chromium, args=flags))
-        )
-        context = {"viewport": {"width": 1100, "height": 680}, **context}
-        page = browser.new_page(permissions=permissions, **context)
-        page.add_init_script(RECORD_PLAYBACK)
-        page.on("pageerror", faults.append)
-        page.on("request", lambda each: each.url.startswith(served.url) or faults.append(each.url))
-        pages.append(page)
-        visit = Visit(page)
-        page.on("websocket", visit.watch)
-        page.goto(served.url)
-        expect(page.locator("#model")).not_to_have_text("Connecting…")
-        return visit
-
-    with sync_playwright() as playwright, ExitStack() as stack:
-        yield open_page
-        for index, page in enumerate(pages):
-            page.screenshot(path=tmp_path / f"end-{index}.png", full_page=True)
-    assert not faults
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +91,7 @@ def test_typed_text_is_spoken_before_it_ends_and_without_gaps(cascade, visit):
 
 
 def test_minicpmo_takes_a_voice_and_a_camera_and_speaks(minicpmo, visit):
-    user = visit(minicpmo, color_scheme="dark")
+    user = visit(minicpmo, SPEECH, color_scheme="dark")
     page = user.page
     page.get_by_label("Reference voice").set_input_files(SPEECH)
     page.get_by_label("camera frame").check()
@@ -234,24 +150,3 @@ def test_a_key_is_asked_for_and_a_full_server_is_explained(visit):
         expect(first.page.locator("#state")).to_have_text("Listening")
         second.press("Start talking")
         expect(second.page.get_by_role("alert")).to_contain_text("server is full")
-
-
-def test_editing_sent_text_repeats_nothing_and_stop_leaves_it_usable(visit):
-    with serve(UnitModel()) as served:
-        user = visit(served)
-        page = user.page
-        page.get_by_role("tab", name="Speak text").click()
-        page.locator("#text").press_sequentially("One two. Thr")
-        page.keyboard.press("Home")
-        page.keyboard.type("Oh ")
-        page.keyboard.press("End")
-        page.keyboard.type("ee.\n")
-        expect(page.locator("#units .words")).to_have_text(["One two.", "Three."])
-
-        user.press("Type an example")
-        expect(page.locator("#units .words").nth(2)).to_contain_text("a word at a time")
-        user.press("Stop")
-        page.locator("#text").fill("Again.")
-        page.keyboard.press("Enter")
-        expect(page.locator("#units .words").last).to_have_text("Again.")
-        expect(page.get_by_role("alert")).to_be_hidden()
