@@ -144,7 +144,8 @@ export class Call {
 
   #sendTyped(id) {
     const content = [{ type: "input_text", text: this.#typed.get(id).text }];
-    this.#socket.send("conversation.item.create", { event_id: id, item: { id, type: "message", role: "user", content } });
+    const item = { id, type: "message", role: "user", content };
+    this.#socket.send("conversation.item.create", { event_id: id, item });
     this.#turnEndedAt = performance.now();
   }
 

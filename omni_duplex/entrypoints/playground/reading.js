@@ -4,11 +4,13 @@ import { notify, withdraw } from "./page.js";
 import { explain, voiceFields } from "./server.js";
 import { Socket } from "./socket.js";
 
+const SERVER_FAULTS = ["resource_exhausted", "server_error"]; // the same text may work later
+
 export class Reading {
   #socket; // a promise, so that text typed meanwhile keeps its order
   #handlers; // null once closed
   #isOpen = false; // an utterance has text and has not been finished
-  #hasUnits = false;
+  #hasAudio = false;
   #owed = 0; // utterances that await their `session.done`
 
   /** `onEvent` gets the units' events. Then either `onDone` or `onFailed`, unless it is closed first. */
@@ -60,11 +62,12 @@ export class Reading {
     if (event.type === "session.done") {
       if (--this.#owed === 0) this.#handlers.onDone();
     } else if (event.type !== "error") {
-      if (!this.#hasUnits) withdraw("session"); // whatever stopped the last reading is mended
-      this.#hasUnits = true;
+      // Whatever stopped the last reading is mended.
+      if (event.type === "audio" && !this.#hasAudio) withdraw("session");
+      this.#hasAudio ||= event.type === "audio";
       this.#handlers.onEvent(event);
-    } else if ("sentence_index" in event) {
-      notify("session", explain(event)); // only that unit has failed
+    } else if ("sentence_index" in event && !SERVER_FAULTS.includes(event.code)) {
+      notify("session", explain(event)); // only that unit cannot be spoken
     } else {
       this.#fail(event.code === "idle_timeout" ? null : explain(event));
     }

@@ -23,14 +23,18 @@ export const key = () => $("key").value.trim();
 export async function getJson(path) {
   // Browsers send a socket's key as a subprotocol, which allows only these characters.
   if (!/^[\w!#$%&'*+.^`|~-]*$/.test(key())) {
-    throw new Error("A browser cannot send an API key that has spaces or marks such as = / : in it.", { cause: "key" });
+    const words = "A browser cannot send an API key that has spaces or marks such as = / : in it.";
+    throw new Error(words, { cause: "key" });
   }
   const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
   const reply = await fetch(path, { headers, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(({ name }) => {
-    throw new Error(name === "TimeoutError" ? NOT_ANSWERING : "The server cannot be reached. Check that it is running.");
+    if (name === "TimeoutError") throw new Error(NOT_ANSWERING);
+    throw new Error("The server cannot be reached. Check that it is running.");
   });
   if (reply.status === 401) {
-    const words = key() ? "The server did not accept that API key." : "This server needs an API key. Enter it under Settings.";
+    const words = key()
+      ? "The server did not accept that API key."
+      : "This server needs an API key. Enter it under Settings.";
     throw new Error(words, { cause: "key" });
   }
   if (!reply.ok) {

@@ -55,9 +55,11 @@ export function setUpSpeak(loadModel) {
     replacedAt = Infinity;
     const lastMark = LAST_MARK[$("granularity").value];
     const goesOn = Boolean(lastMark) && box.selectionEnd === text.length && !event?.inputType?.startsWith("delete");
-    speaker.update(entered + text, { editedAt: entered.length + at, completeLength: entered.length, sendsWords: goesOn });
+    const editedAt = entered.length + at;
+    speaker.update(entered + text, { editedAt, completeLength: entered.length, sendsWords: goesOn });
     clearTimeout(pauseTimer);
-    if (lastMark) pauseTimer = setTimeout(complete, goesOn && lastMark.test(text.slice(-16)) ? PAUSE_AFTER_MARK_MS : PAUSE_MS);
+    const pauseMs = goesOn && lastMark.test(text.slice(-16)) ? PAUSE_AFTER_MARK_MS : PAUSE_MS;
+    if (lastMark) pauseTimer = setTimeout(complete, pauseMs);
   }
 
   function complete() {

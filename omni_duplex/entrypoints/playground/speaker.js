@@ -98,7 +98,7 @@ export class Speaker {
       this.#reading ??= new Reading(this.#loadModel, $("granularity").value, {
         onEvent: (event) => this.#receive(event),
         onDone: () => this.#disconnect(),
-        onFailed: () => (this.#arriving ? this.stop() : this.#halt()),
+        onFailed: () => this.#fail(),
       });
     }
     this.#reading?.add(text);
@@ -114,6 +114,17 @@ export class Speaker {
     this.#disconnect();
     this.#restartIsDue = false;
     this.sentLength = this.#unitsLength;
+  }
+
+  /** Units that have arrived play on, unless half a unit is queued behind them. */
+  #fail() {
+    if (this.#arriving?.hasAudio) return this.stop();
+    if (this.#arriving) {
+      this.units.pop().entry.node.remove();
+      this.#unitCount--;
+      this.#arriving = null;
+    }
+    this.#halt();
   }
 
   #halt() {

@@ -1,10 +1,12 @@
 """The Speak text tab says what its box shows, and keeps what it has not said."""
 
 import asyncio
+import re
 import threading
 
 import pytest
 
+from omni_duplex.core.errors import Exhausted, Refused
 from omni_duplex.entrypoints.limits import Limits
 from tests.entrypoints.playground.visit import (
     OBSTACLES,
@@ -82,6 +84,44 @@ def test_text_typed_while_turned_away_is_spoken_afterwards(speak, obstacle):
         expect(units(user)).to_have_text(sentences)
         expect(box(user)).to_have_value("")
         expect(user.notice).to_be_hidden()
+
+
+class Refusing(ScriptedModel):
+    """Raises `fault` for a unit with the word "Two"."""
+
+    fault = None
+
+    def speak(self, request):
+        if self.fault and "Two" in request.text.text:
+            raise self.fault
+        return super().speak(request)
+
+
+@pytest.mark.parametrize("fault", [Exhausted("Full."), RuntimeError()], ids=["full", "failing"])
+def test_units_that_the_model_had_no_means_for_are_spoken_afterwards(speak, fault):
+    model = Refusing()
+    model.fault = fault
+    with serve(model) as served:
+        user = speak(served)
+        box(user).fill("One is here. Two is here. Three is here.")
+        box(user).press("Enter")
+        expect(user.notice).to_be_visible()
+        expect(box(user)).to_have_value(re.compile("Two is here. Three is here.$"))
+        model.fault = None
+        box(user).press("Enter")
+        expect(units(user)).to_have_text(["One is here.", "Two is here.", "Three is here."])
+        expect(user.notice).to_be_hidden()
+
+
+def test_a_unit_that_the_model_refuses_is_marked_and_passed(speak):
+    model = Refusing()
+    model.fault = Refused("invalid_value", "This voice cannot read that.")
+    with serve(model) as served:
+        user = speak(served)
+        box(user).fill("One is here. Two is here. Three is here. ")
+        expect(marked(user, "spoken")).to_have_text(["One is here.", "Three is here."])
+        expect(marked(user, "failed")).to_have_text(["Two is here."])
+        expect(user.notice).to_contain_text("cannot read that")
 
 
 def stop(user):
