@@ -64,6 +64,8 @@ def type_and_send(user, text):
 )
 def test_text_is_spoken_when_the_typing_pauses(user, text, pause_ms):
     box(user).fill(text)
+    if " " in text:  # skipping time while the page connects would use up its patience
+        user.wait_for(user.sent, "input.text")
     user.page.clock.run_for(pause_ms)
     expect(units(user)).to_have_text([text])
     expect(marked(user, "spoken")).to_have_text([text])
