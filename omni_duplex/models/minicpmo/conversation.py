@@ -58,7 +58,8 @@ class _Response:
     id: str
     settings: Settings
     max_units: int | None = None
-    plays_until_s: float | None = None  # only when it is clocked by us, not by the microphone
+    is_requested: bool = False  # and begun: it is clocked by us, not by the microphone
+    plays_until_s: float = 0
     units: int = 0  # spoken
     silent_units: int = 0  # of input, made up for it
     tokens: int = 0
@@ -86,6 +87,7 @@ class MiniCpmConversation:
         self._intake = Intake(self._stages, shared.options, listener, self._outbox, self._awake.set)
         self._intake.detection = settings.turn_detection
         self._has_input = False
+        self._input_has_ended = False  # by a commit, with no audio since
         self._is_prepared = False
         self._is_closed = False
         self._response: _Response | None = None
@@ -119,7 +121,7 @@ class MiniCpmConversation:
 
     def hear(self, heard: Heard) -> None:
         self._intake.add_audio(heard)
-        self._has_input = True
+        self._has_input, self._input_has_ended = True, False
 
     def commit(self, clip_id: str, samples: Samples) -> None:
         wanted = self._shared.transcriber and self._settings.transcription
@@ -135,6 +137,8 @@ class MiniCpmConversation:
 
     def flush(self) -> None:
         self._intake.flush()
+        self._input_has_ended = True
+        self._awake.set()
 
     def clear(self) -> None:
         self._intake.clear()
@@ -271,9 +275,14 @@ class MiniCpmConversation:
                 return None
             if work := self._intake.take():
                 return work
-            due_s = self._response.plays_until_s if self._response else None
+            # Once the input has ended, a turn that the model took needs our clock too.
+            response = self._response
+            is_ours = response and (
+                response.is_requested or (self._input_has_ended and response.units)
+            )
+            due_s = response.plays_until_s if response and is_ours else None
             wait_s = None if due_s is None else due_s - LEAD_S - time.monotonic()
-            if (response := self._response) and wait_s is not None and wait_s <= 0:
+            if response and wait_s is not None and wait_s <= 0:
                 response.silent_units += 1
                 if response.silent_units <= MAX_REQUESTED_UNITS + 1:  # the last closes the turn
                     return Unit(silence(UNIT_SAMPLES), time.monotonic())
@@ -293,7 +302,7 @@ class MiniCpmConversation:
                 await self._dialogue.add_message(role, text, self._settings, time.monotonic() + 1)
                 await asyncio.sleep(0)  # it was only tokenized, and a thousand more may wait
             case Start(response_id) if response and response.id == response_id:
-                response.plays_until_s = time.monotonic()
+                response.is_requested, response.plays_until_s = True, time.monotonic()
                 if not response.units:  # else the model has begun to answer by itself
                     self._dialogue.policy.request_start()
             case Unit():
@@ -344,9 +353,8 @@ class MiniCpmConversation:
     def _play(self, response: _Response, samples: Samples) -> None:
         if len(samples):
             self._outbox.put_nowait(outputs.Audio(response.id, samples))
-        if response.plays_until_s is not None:
-            begins_s = max(response.plays_until_s, time.monotonic())
-            response.plays_until_s = begins_s + len(samples) / OUTPUT_RATE_HZ
+        begins_s = max(response.plays_until_s, time.monotonic())
+        response.plays_until_s = begins_s + len(samples) / OUTPUT_RATE_HZ
 
     def _end(self, response: _Response, ending: Ending, error: str | None = None) -> None:
         self._response = None

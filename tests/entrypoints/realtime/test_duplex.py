@@ -162,7 +162,7 @@ async def test_units_decisions_and_playback(scripted, native):
         await client.send("session.close")
         await client.next("session.closed")
         assert native.open_conversations == 0
-    assert listening[0]["response"] == {"status": "listening"}
+    assert listening[0]["response"] == {"status": "listening", "metadata": {"model_listen": True}}
     assert "response_id" not in listening[0]
     unit = ("unit_index", "is_listen", "text", "end_of_turn")
     assert [listening[1][name] for name in unit] == [0, True, "", False]

@@ -12,6 +12,8 @@ from PIL import Image
 from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.audio.resample import resample
+from omni_duplex.models import load_model
+from omni_duplex.models.options import ModelOptions
 from tests.support import minicpmo as traces
 from tests.support.precedence import record_spareness, stop_the_clock
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
@@ -299,3 +301,16 @@ async def test_a_failed_listening_unit_is_reported_and_the_session_goes_on(serve
             assert (await client.error())["code"] == "server_error"
         await client.append(bytes(32_000))
         assert (await client.next("duplex.unit"))["unit_index"] == 1
+
+
+async def test_a_turn_that_the_model_took_is_finished_after_the_last_commit():
+    script = {"listen_units": 0, "speak_units": 3}
+    options = ModelOptions(str(traces.TINY), "cpu", load_format="dummy", max_sessions=1)
+    model = await asyncio.to_thread(load_model, options)
+    with closing(model), serve(model) as served:
+        async with duplex_client(served, extra_body={"script": script}) as client:
+            await client.append(encode_pcm(QUESTION[:15_999], "pcm16"))
+            await client.send("input_audio_buffer.commit")
+            done = await asyncio.wait_for(client.next("response.done"), 30)
+    assert done["response"]["status"] == "completed"
+    assert len(of_type(client.log, "duplex.unit")) >= 2
