@@ -34,7 +34,7 @@ from omni_duplex.client import Realtime
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.models.cascade.local_chat import DEFAULT_LLM
 from omni_duplex.models.cascade.model import DEFAULT_STT
-from omni_duplex.models.cascade.piper.speaker import DEFAULT_VOICE, find_voice
+from omni_duplex.models.piper.tts import DEFAULT_VOICE, find_voice
 
 QUESTIONS = (
     "Why is the sky blue?",

@@ -13,11 +13,11 @@ import torch
 import transformers
 from triton.testing import do_bench, do_bench_cudagraph
 
-from omni_duplex.engine.draws import Step, pack_steps, unpack_steps
-from omni_duplex.engine.feeding import Feed
+from omni_duplex.engine.cache.kv_cache import BatchShape, Ints, Row
+from omni_duplex.engine.decoder_stage import ExtendRequest
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.language_model import LanguageModel
-from omni_duplex.engine.pages import BatchShape, Ints, Row
+from omni_duplex.engine.sampling import SamplingStep, pack_steps, unpack_steps
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.platforms import select_platform
 from omni_duplex.platforms.base import Platform
@@ -32,7 +32,7 @@ QWEN3_8B = transformers.Qwen3Config(
     num_key_value_heads=8,
     head_dim=128,
 )
-STEP = Step(temperature=0.7, top_k=20, top_p=0.8)
+STEP = SamplingStep(temperature=0.7, top_k=20, top_p=0.8)
 
 
 def wall_ms(step: Callable[[], object], repeats: int = 20) -> float:
@@ -49,7 +49,9 @@ def time_steps(model: LanguageModel, pages: list[Ints]) -> None:
     with torch.device("cuda"):
         baseline = transformers.AutoModelForCausalLM.from_config(QWEN3_8B, dtype=torch.bfloat16)
     for rows in (1, 32):
-        feeds = [Feed(each, CONTEXT - 1, [row], [STEP]) for row, each in enumerate(pages[:rows])]
+        feeds = [
+            ExtendRequest(each, CONTEXT - 1, [row], [STEP]) for row, each in enumerate(pages[:rows])
+        ]
         ours_ms = wall_ms(lambda feeds=feeds: model.stage.run(feeds))  # type: ignore[misc]
         cache = transformers.DynamicCache()
         for layer in range(QWEN3_8B.num_hidden_layers):
@@ -70,7 +72,9 @@ def time_attention(model: LanguageModel, pages: list[Ints], platform: Platform) 
     copy_rate = 2 * source.nbytes / do_bench(lambda: target.copy_(source), return_mode="median")
     for rows in (32, 64):
         placed = [Row(each, CONTEXT - 1, 1) for each in pages[:rows]]
-        layout = model.pool.lay_out(placed, BatchShape(rows, rows, 1, len(pages[0])), causal=True)
+        layout = model.pool.batch_metadata(
+            placed, BatchShape(rows, rows, 1, len(pages[0])), causal=True
+        )
         plan = Graphs(platform).plan(layout)
         queries = torch.randn(rows, 32, 128, device="cuda", dtype=torch.bfloat16)
 

@@ -16,8 +16,8 @@ import torch
 
 from omni_duplex.core.settings import Duplex, Script, Settings
 from omni_duplex.engine.scheduler import Stage
-from omni_duplex.models.minicpmo.dialogue import Dialogue, Unit
 from omni_duplex.models.minicpmo.model import MiniCpm
+from omni_duplex.models.minicpmo.session.dialogue import Dialogue, Unit
 from omni_duplex.models.options import ModelOptions
 
 SPEAKING = Settings(duplex=Duplex(script=Script(listen_units=0, speak_units=1000)))
@@ -38,8 +38,8 @@ def time_calls(stage: Stage[Any, Any], spent_s: dict[str, float]) -> None:
 
 
 async def measure(model: MiniCpm, cohort: int, spent_s: dict[str, float], kernels: bool) -> None:
-    seats = [model.stages.take_seat() for _ in range(cohort)]
-    dialogues = [Dialogue(model.stages, seat, SPEAKING) for seat in seats]
+    slots = [model.stages.take_slot() for _ in range(cohort)]
+    dialogues = [Dialogue(model.stages, slot, SPEAKING) for slot in slots]
     samples = 0.1 * np.random.default_rng(0).standard_normal(16000, np.float32)
 
     async def speak(units: int) -> None:
@@ -61,9 +61,9 @@ async def measure(model: MiniCpm, cohort: int, spent_s: dict[str, float], kernel
             await speak(1)
         for event in sorted(profile.key_averages(), key=lambda e: -e.device_time_total)[:22]:
             print(f"  {event.device_time_total / 1000:6.2f} ms {event.count:5} x {event.key[:90]}")
-    for dialogue, seat in zip(dialogues, seats, strict=True):
+    for dialogue, slot in zip(dialogues, slots, strict=True):
         dialogue.end_speech()
-        model.stages.leave_seat(seat)
+        model.stages.release_slot(slot)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from piper import PiperVoice
 from websockets.sync.client import ClientConnection, connect
 
 from omni_duplex.entrypoints.speech.stream_wire import MAX_MESSAGE_BYTES
-from omni_duplex.models.cascade.piper.speaker import DEFAULT_VOICE, find_voice
+from omni_duplex.models.piper.tts import DEFAULT_VOICE, find_voice
 
 SENTENCE = "The quick brown fox jumps over the lazy dog near the river."
 FRAME_PATTERNS = ("a.", ".", "Hi. ", "A. (1, ", "_", "[a](")

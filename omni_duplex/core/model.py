@@ -114,7 +114,7 @@ class Usage:
     device_memory_peak_bytes: int
 
 
-class Speaker(Protocol):
+class TextToSpeech(Protocol):
     """The part of a model that reads text aloud."""
 
     @property
@@ -137,7 +137,7 @@ class Speaker(Protocol):
         """End the model's threads and child processes."""
 
 
-class Model(Speaker, Protocol):
+class Model(TextToSpeech, Protocol):
     """A loaded and warmed-up model. Its methods are called on one event loop at a time."""
 
     @property

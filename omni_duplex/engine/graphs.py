@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omni_duplex.engine.pages import Layout
+from omni_duplex.engine.cache.kv_cache import BatchMetadata
 from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.operands import AttentionPlan, Graph
 
@@ -28,7 +28,7 @@ class _Captured:
 class Graphs:
     """Calls `function(*arguments)` with the host's arguments turned into the device's.
 
-    An int32 or float32 array becomes a tensor and a `Layout` an `AttentionPlan`, all in a single
+    An int32 or float32 array becomes a tensor and a `BatchMetadata` an `AttentionPlan`, all in one
     upload. Tensors pass through, and anything else is a constant of the graph. The first call with
     new shapes runs eagerly and is then captured, so warming up is just calling.
     """
@@ -51,9 +51,11 @@ class Graphs:
             return [buckets[0]]
         return [bucket for bucket in reversed(buckets) if bucket <= self.pad(most, buckets)]
 
-    def plan(self, layout: Layout) -> AttentionPlan:
+    def plan(self, metadata: BatchMetadata) -> AttentionPlan:
         """For work too rare and too varied in shape to capture."""
-        plan: AttentionPlan = _bind([layout], self._platform.upload(_pack(layout.arrays)), [])[0]
+        plan: AttentionPlan = _bind([metadata], self._platform.upload(_pack(metadata.arrays)), [])[
+            0
+        ]
         return plan
 
     def run(self, function: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
@@ -75,13 +77,15 @@ class Graphs:
         captured.words.copy_(self._platform.stage(packed), non_blocking=True)
         for static, tensor in zip(captured.tensors, tensors, strict=True):
             static.copy_(tensor)
-        lengths = next((each.host_lengths for each in arguments if isinstance(each, Layout)), None)
+        lengths = next(
+            (each.host_lengths for each in arguments if isinstance(each, BatchMetadata)), None
+        )
         return [output.clone() for output in captured.graph.replay(lengths)]
 
 
 def _host_arrays(arguments: Sequence[Any]) -> Iterator[NDArray[Any]]:
     for argument in arguments:
-        if isinstance(argument, Layout):
+        if isinstance(argument, BatchMetadata):
             yield from argument.arrays
         elif isinstance(argument, np.ndarray):
             yield argument
@@ -110,7 +114,7 @@ def _bind(arguments: Sequence[Any], words: Tensor, tensors: Sequence[Tensor]) ->
         return view
 
     def bind(argument: Any) -> Any:
-        if isinstance(argument, Layout):
+        if isinstance(argument, BatchMetadata):
             starts, lengths, table, slots, positions = map(unpack, argument.arrays)
             constants = argument.causal, argument.max_queries, argument.host_lengths
             return AttentionPlan(starts, lengths, table, slots, positions, *constants)
@@ -122,7 +126,7 @@ def _bind(arguments: Sequence[Any], words: Tensor, tensors: Sequence[Tensor]) ->
 
 
 def _signature(argument: Any) -> Hashable:
-    if isinstance(argument, Layout):
+    if isinstance(argument, BatchMetadata):
         return argument.page_table.shape, len(argument.slots), argument.causal, argument.max_queries
     if isinstance(argument, np.ndarray | Tensor):
         return argument.shape, argument.dtype

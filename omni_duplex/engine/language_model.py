@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omni_duplex.core.errors import Exhausted, SetupError
-from omni_duplex.engine.decoder import Decoder, DecoderConfig, Vocabulary
-from omni_duplex.engine.draws import Step, fresh_seed, noise_key
-from omni_duplex.engine.feeding import Feed, FeedStage
+from omni_duplex.engine.cache.kv_cache import PagePool, round_to_pages
+from omni_duplex.engine.decoder_stage import DecoderStage, ExtendRequest
 from omni_duplex.engine.hub import read_json
-from omni_duplex.engine.pages import PagePool, round_to_pages
+from omni_duplex.engine.layers.decoder import Decoder, DecoderConfig, Vocabulary
+from omni_duplex.engine.sampling import SamplingStep, fresh_seed, noise_key
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.engine.weights import RandomWeights, Weights, open_safetensors
 
@@ -22,7 +22,7 @@ REPETITION_WINDOW = 512
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingParams:
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
@@ -69,7 +69,7 @@ class LanguageModel:
             logger.warning("Memory holds %d contexts, not %d", self.max_sessions, max_sessions)
 
         self.pool = PagePool(decoder.cache_shape, self.max_sessions * session_tokens, platform)
-        self.stage = FeedStage(
+        self.stage = DecoderStage(
             "llm",
             decoder,
             vocabulary,
@@ -98,7 +98,7 @@ class TextContext:
         await self._advance(ids, None, deadline_s)
 
     async def generate(
-        self, prompt_ids: Sequence[int], draw: Draw, deadline: Callable[[], float]
+        self, prompt_ids: Sequence[int], draw: SamplingParams, deadline: Callable[[], float]
     ) -> AsyncGenerator[int, None]:
         """Yield tokens until the context is full; the caller stops at its own end token."""
         seed, ids, penalty = fresh_seed(draw.seed), list(prompt_ids), draw.repetition_penalty
@@ -106,7 +106,7 @@ class TextContext:
             reply = ids[len(prompt_ids) :]
             factors = dict.fromkeys(reply[-REPETITION_WINDOW:], (1 / penalty, penalty))
             key = noise_key(seed, len(reply))
-            step = Step(draw.temperature, draw.top_k, draw.top_p, key, factors)
+            step = SamplingStep(draw.temperature, draw.top_k, draw.top_p, key, factors)
             ids.append(await self._advance(ids, step, deadline()))
             yield ids[-1]
 
@@ -114,7 +114,9 @@ class TextContext:
         self._model.pool.give_back(self._pages)
         self._pages = self._pages[:0]
 
-    async def _advance(self, ids: Sequence[int], step: Step | None, deadline_s: float) -> int:
+    async def _advance(
+        self, ids: Sequence[int], step: SamplingStep | None, deadline_s: float
+    ) -> int:
         """Make the cache hold `ids`, feeding only what follows their common prefix."""
         if len(ids) > self._model.max_context:
             raise ValueError(f"{len(ids)} tokens exceed the context of {self._model.max_context}")
@@ -125,7 +127,7 @@ class TextContext:
         if common == len(ids):
             return 0
         del self._cached[common:]  # first, so that a cancel or failure leaves a valid prefix
-        feed = Feed(self._pages, common, list(ids[common:]), [step] if step else [])
+        feed = ExtendRequest(self._pages, common, list(ids[common:]), [step] if step else [])
         results = await self._model.stage.feed(self._model.scheduler, feed, deadline_s)
         self._cached = list(ids)
         return results[-1].proposals[0] if step else 0

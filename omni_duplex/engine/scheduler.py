@@ -22,7 +22,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from omni_duplex.engine import precedence
+from omni_duplex.engine import priority
 from omni_duplex.engine.workers import call_for_future
 from omni_duplex.platforms.base import Platform
 
@@ -112,11 +112,11 @@ class Scheduler:
         self.platform = platform
         # Each tensor call gives up the GIL, and would wait 5 ms for it behind a busy event loop.
         # Asking for it more often takes a core of its own.
-        sys.setswitchinterval(20e-6 if precedence.usable_cores() > precedence.FEW_CORES else 200e-6)
+        sys.setswitchinterval(20e-6 if priority.usable_cores() > priority.FEW_CORES else 200e-6)
         self.healthy = True
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
         self._sessions, self._spare = _Queue(), _Queue()
-        self._ration = precedence.Ration()
+        self._budget = priority.BackgroundBudget()
         self._calls = _Calls()
         self._pump: asyncio.Task[None] | None = None
         self._waking: asyncio.TimerHandle | None = None
@@ -125,7 +125,7 @@ class Scheduler:
     async def submit(self, stage: Stage[Item, Result], item: Item, deadline_s: float) -> Result:
         """Deadlines are on `time.monotonic`. Cancelling drops an item that has not begun."""
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        queue = self._spare if precedence.is_spare() else self._sessions
+        queue = self._spare if priority.is_background() else self._sessions
         queue.waiting.append(_Waiting(stage, item, deadline_s, result))
         self._wake()
         return await result
@@ -153,7 +153,7 @@ class Scheduler:
             self.healthy = False
 
     async def _run_batches(self) -> None:
-        sessions, spare, ration = self._sessions, self._spare, self._ration
+        sessions, spare, ration = self._sessions, self._spare, self._budget
         while True:
             sessions.sort()
             spare.sort()
@@ -167,20 +167,20 @@ class Scheduler:
         if spare.waiting:
             if self._waking:
                 self._waking.cancel()
-            self._waking = asyncio.get_running_loop().call_later(precedence.POLL_S, self._wake)
+            self._waking = asyncio.get_running_loop().call_later(priority.POLL_S, self._wake)
 
     async def _run_spare_batch(self) -> None:
-        if precedence.sessions_were_recently_busy():
+        if priority.sessions_were_recently_busy():
             # Short, as nothing can overtake it; and by deadline, as a round would take too long.
             stage = self._spare.waiting[0].stage
             batch = self._spare.take_batch(stage, self.platform.max_spare_rows)
         else:
             batch = self._spare.take_batch(self._spare.next_stage_in_round())
-        began_s = self._ration.begin()
+        began_s = self._budget.begin()
         try:
             await self._run(batch)
         finally:
-            self._ration.end(began_s)
+            self._budget.end(began_s)
 
     async def _run(self, batch: list[_Waiting]) -> None:
         stage, items = batch[0].stage, [each.item for each in batch]

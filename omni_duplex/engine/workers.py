@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from omni_duplex.engine import precedence
+from omni_duplex.engine import priority
 
 _Result = TypeVar("_Result")
 
@@ -20,8 +20,8 @@ def call_for_future(call: Callable[[], _Result]) -> _Result:
         raise RuntimeError("A step raised StopIteration.") from error
 
 
-class _Step(NamedTuple):
-    is_spare: bool
+class _Job(NamedTuple):
+    is_background: bool
     rank: float
     call: Callable[[], Any]
     outcome: Future[Any]
@@ -31,8 +31,8 @@ class Workers:
     """Each caller awaits one step at a time, so admission bounds the queue."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._steps: list[_Step] = []  # most urgent first
-        self._ration = precedence.Ration(count / 2)  # the device's thread needs cores too
+        self._steps: list[_Job] = []  # most urgent first
+        self._budget = priority.BackgroundBudget(count / 2)  # the device's thread needs cores too
         self._changed = threading.Condition()
         self._is_closed = False
         self._threads = [
@@ -49,8 +49,8 @@ class Workers:
                 raise RuntimeError("The workers are closed.")
             # Behind a steady flow of lower ranks, a cancelled step would never leave the list.
             self._steps = [step for step in self._steps if not step.outcome.cancelled()]
-            new = _Step(precedence.is_spare(), rank, call, outcome)
-            bisect.insort(self._steps, new, key=lambda step: (step.is_spare, step.rank))
+            new = _Job(priority.is_background(), rank, call, outcome)
+            bisect.insort(self._steps, new, key=lambda step: (step.is_background, step.rank))
             self._changed.notify()
         return await asyncio.wrap_future(outcome)
 
@@ -70,21 +70,21 @@ class Workers:
     def _run_next(self) -> bool:
         with self._changed:
             while not (self._is_closed or self._can_begin()):
-                self._changed.wait(precedence.POLL_S if self._steps else None)
+                self._changed.wait(priority.POLL_S if self._steps else None)
             if self._is_closed:
                 return False
             step = self._steps.pop(0)
             if not step.outcome.set_running_or_notify_cancel():
                 return True
-            began_s = self._ration.begin() if step.is_spare else None
+            began_s = self._budget.begin() if step.is_background else None
         try:
             step.outcome.set_result(call_for_future(step.call))
         except Exception as error:
             step.outcome.set_exception(error)
         if began_s is not None:
             with self._changed:
-                self._ration.end(began_s)
+                self._budget.end(began_s)
         return True
 
     def _can_begin(self) -> bool:
-        return bool(self._steps) and (not self._steps[0].is_spare or self._ration.allows())
+        return bool(self._steps) and (not self._steps[0].is_background or self._budget.allows())

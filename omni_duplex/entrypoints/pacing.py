@@ -5,8 +5,8 @@ import time
 
 from starlette.types import Message, Receive
 
-from omni_duplex.core.allowance import Allowance
-from omni_duplex.engine.precedence import sessions_are_busy
+from omni_duplex.core.token_bucket import TokenBucket
+from omni_duplex.engine.priority import sessions_are_busy
 from omni_duplex.entrypoints.service import Service
 
 _BURST_S = 0.2  # of work
@@ -21,12 +21,12 @@ class PacedReceive:
     def __init__(self, receive: Receive, service: Service) -> None:
         self._receive = receive
         self._paused_seconds = service.metrics.reading_paused_seconds
-        self._allowance = Allowance(service.limits.max_socket_cpu_share, _BURST_S)
+        self._bucket = TokenBucket(service.limits.max_socket_cpu_share, _BURST_S)
         self._uncharged: tuple[float, int] | None = None  # the thread's CPU time then, and bytes
 
     async def __call__(self) -> Message:
         self._charge()
-        pause_s = self._allowance.wait_s(time.monotonic())
+        pause_s = self._bucket.wait_s(time.monotonic())
         if pause_s < _LEAST_PAUSE_S:
             await asyncio.sleep(0)  # messages that are already here would never yield
         else:
@@ -45,4 +45,4 @@ class PacedReceive:
         # Capped, since any message may meet a garbage collection.
         cost_s = min(time.thread_time() - began_cpu_s, _BURST_S) + size_bytes / _BYTES_PER_S
         discount = 1 if sessions_are_busy() else _IDLE_DISCOUNT
-        self._allowance.spend(cost_s / discount, time.monotonic())
+        self._bucket.spend(cost_s / discount, time.monotonic())

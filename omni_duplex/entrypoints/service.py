@@ -13,7 +13,7 @@ from omni_duplex.entrypoints.metrics import Metrics
 
 Work: TypeAlias = Literal["session", "speech stream", "HTTP request"]
 
-_FAREWELL_S = 2.0  # for the last events to reach clients after the drain's deadline
+_LAST_EVENTS_S = 2.0  # for the last events to reach clients after the drain's deadline
 
 
 class Service:
@@ -71,7 +71,7 @@ class Service:
         self.draining.set()
         await self._wait_until_unused(self.limits.drain_timeout_s)
         self.stopping.set()
-        await self._wait_until_unused(_FAREWELL_S)
+        await self._wait_until_unused(_LAST_EVENTS_S)
 
     async def _wait_until_unused(self, timeout_s: float) -> None:
         with suppress(TimeoutError):

@@ -1,6 +1,6 @@
 """The served models. Each implements core's `Model` on the engine."""
 
-from omni_duplex.core.model import Model, Speaker
+from omni_duplex.core.model import Model, TextToSpeech
 from omni_duplex.models.options import CASCADE, ModelOptions
 from omni_duplex.platforms.torch_import import import_torch
 
@@ -17,10 +17,10 @@ def load_model(options: ModelOptions) -> Model:
     return load_minicpmo(options)
 
 
-def load_speaker(options: ModelOptions) -> Speaker:
+def load_speaker(options: ModelOptions) -> TextToSpeech:
     """As `load_model`, with only what reading aloud needs: of the cascade, its voice."""
     if options.model == CASCADE:
-        from omni_duplex.models.cascade.piper import load_piper
+        from omni_duplex.models.piper import load_piper
 
         return load_piper(options.tts)
     import_torch()

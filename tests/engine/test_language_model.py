@@ -8,7 +8,7 @@ import transformers
 
 from omni_duplex.core.errors import Exhausted, SetupError
 from omni_duplex.engine.hub import fetch
-from omni_duplex.engine.language_model import Draw, LanguageModel
+from omni_duplex.engine.language_model import LanguageModel, SamplingParams
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.platforms import select_platform
 
@@ -40,7 +40,9 @@ def load(folder, **options):
 
 async def generate(context, prompt, count, draw=None):
     tokens = []
-    async with aclosing(context.generate(prompt, draw or Draw(), time.monotonic)) as stream:
+    async with aclosing(
+        context.generate(prompt, draw or SamplingParams(), time.monotonic)
+    ) as stream:
         async for token in stream:
             tokens.append(token)
             if len(tokens) == count:
@@ -122,7 +124,9 @@ async def test_a_later_turn_feeds_only_what_differs(qwen3, monkeypatch):
 
 async def test_a_seed_gives_the_same_reply_in_any_batch(qwen3):
     model = load(qwen3)
-    draws = [Draw(1.5, 40, 0.9, 1.1, seed) for seed in (1, 2)] + [Draw(1.0, 0, 0.8, seed=1)]
+    draws = [SamplingParams(1.5, 40, 0.9, 1.1, seed) for seed in (1, 2)] + [
+        SamplingParams(1.0, 0, 0.8, seed=1)
+    ]
     alone = [await generate_fresh(model, [4, 5], 12, draw) for draw in draws]
     assert await asyncio.gather(*(generate_fresh(model, [4, 5], 12, d) for d in draws)) == alone
     assert alone[0] != alone[1]

@@ -4,11 +4,11 @@ import time
 import pytest
 
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.precedence import Precedence, spare_work
+from omni_duplex.engine.priority import SessionPriority, background_work
 from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.engine.workers import Workers
 from omni_duplex.platforms import select_platform
-from tests.support.precedence import stop_the_clock
+from tests.support.priority import stop_the_clock
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -106,10 +106,10 @@ async def test_spare_work_waits_for_the_round_and_then_takes_one_short_batch(
         return Logged.run(speak, items)
 
     speak.run = run
-    with Precedence().job():
+    with SessionPriority().job():
         deadline_s = time.monotonic() + 1
         await scheduler.submit(think, "unit", deadline_s)
-        with spare_work():  # long overdue, which must not count
+        with background_work():  # long overdue, which must not count
             flood += [asyncio.create_task(scheduler.submit(speak, n, 0)) for n in range(6)]
         await scheduler.submit(speak, "unit", deadline_s)
         await flood[0]
@@ -122,7 +122,7 @@ async def test_spare_work_waits_for_the_round_and_then_takes_one_short_batch(
 async def test_spare_work_fills_its_batches_on_a_server_without_sessions(scheduler, monkeypatch):
     stop_the_clock(monkeypatch)
     stage = Logged(log := [], "speak")
-    with spare_work():
+    with background_work():
         await asyncio.gather(*(scheduler.submit(stage, n, 0) for n in range(8)))
     assert log == [("speak", list(range(8)))]
 

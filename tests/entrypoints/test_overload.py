@@ -11,9 +11,9 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from omni_duplex.audio.pcm import encode_pcm
-from omni_duplex.engine.precedence import Precedence
+from omni_duplex.engine.priority import SessionPriority
 from omni_duplex.entrypoints.limits import MIB, Limits
-from omni_duplex.entrypoints.realtime import lobby
+from omni_duplex.entrypoints.realtime import session_manager
 from tests.support.misbehaviour import connect_and_drop, speech_request
 from tests.support.realtime import (
     close_code,
@@ -62,8 +62,8 @@ async def test_a_storm_of_retries_is_refused_more_slowly(monkeypatch):
     async def sleep(delay_s):
         delays_s.append(delay_s)
 
-    monkeypatch.setattr(lobby, "time", SimpleNamespace(monotonic=lambda: 0))
-    monkeypatch.setattr(lobby, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(session_manager, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(session_manager, "asyncio", SimpleNamespace(sleep=sleep))
     with serve(ScriptedModel(max_sessions=0)) as served:
         for _ in range(420):
             async with raw_client(served) as late:
@@ -135,7 +135,7 @@ async def test_frames_are_measured_in_bytes_and_input_is_bounded():
 
 async def test_a_socket_that_sends_too_much_is_read_slowly_and_loses_nothing():
     model, paused = ScriptedModel(), "omni_duplex_reading_paused_seconds_total"
-    with serve(model, Limits(max_socket_cpu_share=0.2)) as served, Precedence().job():
+    with serve(model, Limits(max_socket_cpu_share=0.2)) as served, SessionPriority().job():
         async with sdk_client(served) as healthy, raw_client(served) as hasty:
             await assert_answers(healthy)
             assert not served.metric(paused)

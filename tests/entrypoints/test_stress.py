@@ -28,9 +28,9 @@ from omni_duplex.client import Realtime
 from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.entrypoints.limits import MIB, Limits
-from omni_duplex.entrypoints.realtime.outbox import Outbox
+from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
 from omni_duplex.models import load_model
-from omni_duplex.models.minicpmo.context import MIN_CONTEXT
+from omni_duplex.models.minicpmo.session.context import MIN_CONTEXT
 from omni_duplex.models.options import ModelOptions
 from tests.support.audio_files import data_url, saved, tone
 from tests.support.misbehaviour import (
@@ -195,7 +195,7 @@ async def test_long_use_leaves_no_audio_behind_and_no_drift(served, healthy, mon
 
 
 async def test_a_reader_that_is_slow_and_then_stops(served, healthy, monkeypatch):
-    backlogs_bytes, put = [], Outbox.put
+    backlogs_bytes, put = [], SendQueue.put
 
     def measured_put(outbox, event):
         put(outbox, event)
@@ -204,7 +204,7 @@ async def test_a_reader_that_is_slow_and_then_stops(served, healthy, monkeypatch
     def is_dropped():
         return served.metric("omni_duplex_sessions_closed_total", reason="slow_reader") == 1
 
-    monkeypatch.setattr(Outbox, "put", measured_put)
+    monkeypatch.setattr(SendQueue, "put", measured_put)
     async with raw_client(served, "duplex=1&autostart=0", max_queue=1, ping_interval=None) as slow:
         # A megabyte for each second of speech soon fills the kernel's buffers.
         await slow.update(audio={"output": {"format": "pcm_f32le", "sample_rate_hz": 192_000}})

@@ -15,7 +15,7 @@ from omni_duplex.core.outputs import Ended, Text
 from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
 from omni_duplex.core.settings import Instructions, ReadAloud, Sampling, Settings, Transcription
 from omni_duplex.engine.hub import fetch
-from omni_duplex.engine.language_model import Draw, LanguageModel
+from omni_duplex.engine.language_model import LanguageModel, SamplingParams
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.cascade import load_cascade
 from omni_duplex.models.options import ModelOptions
@@ -44,7 +44,7 @@ async def check_smollm2(platform):
 
 
 async def _reply(context, prompt):
-    async with aclosing(context.generate(prompt, Draw(), time.monotonic)) as tokens:
+    async with aclosing(context.generate(prompt, SamplingParams(), time.monotonic)) as tokens:
         return [await anext(tokens) for _ in range(REPLY_TOKENS)]
 
 

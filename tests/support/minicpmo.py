@@ -17,15 +17,15 @@ import torch
 from safetensors.torch import load_file
 
 from omni_duplex.core import settings as core
-from omni_duplex.engine.feeding import Feed, look_up
+from omni_duplex.engine.cache.kv_cache import BatchShape, Row
+from omni_duplex.engine.decoder_stage import ExtendRequest, look_up
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.pages import BatchShape, Row
-from omni_duplex.models.minicpmo import images
-from omni_duplex.models.minicpmo.code2wav import CARRIED_SAMPLES, Chunk
-from omni_duplex.models.minicpmo.dialogue import Dialogue, Unit
 from omni_duplex.models.minicpmo.model import MiniCpm
-from omni_duplex.models.minicpmo.talker import Utterance
-from omni_duplex.models.minicpmo.voices import Identity
+from omni_duplex.models.minicpmo.session.dialogue import Dialogue, Unit
+from omni_duplex.models.minicpmo.stages import images
+from omni_duplex.models.minicpmo.stages.code2wav import OVERLAP_SAMPLES, Chunk
+from omni_duplex.models.minicpmo.stages.talker import TalkerRequest
+from omni_duplex.models.minicpmo.stages.voices import Identity
 from omni_duplex.models.options import ModelOptions
 from tests.support.marks import hardware_marks
 
@@ -162,8 +162,8 @@ def plain_ids(tokens):
 async def replay(model, name, pause=None):
     """Run a duplex trace and assert everything that it recorded. `pause` is awaited per unit."""
     stages, trace = model.stages, record(name)
-    settings, seat = trace_settings(trace, await traced_voice(stages)), stages.take_seat()
-    dialogue = Dialogue(stages, seat, settings)
+    settings, slot = trace_settings(trace, await traced_voice(stages)), stages.take_slot()
+    dialogue = Dialogue(stages, slot, settings)
     dialogue.policy.start_owed = False  # the authors force no start, even behind the TTS prefix
     try:
         await dialogue.prepare(settings, time.monotonic())
@@ -176,7 +176,7 @@ async def replay(model, name, pause=None):
         assert list(dialogue.history) == [c for c in choices if c != stages.tokens.chunk_eos]
     finally:
         dialogue.end_speech()
-        stages.leave_seat(seat)
+        stages.release_slot(slot)
 
 
 async def _replay_unit(stages, dialogue, settings, name, trace, expected):
@@ -194,7 +194,7 @@ async def _replay_unit(stages, dialogue, settings, name, trace, expected):
     assert got == (expected["is_listen"], expected["end_of_turn"], expected["text"])
 
     head, key = stages.thinker.vocabulary.head, f"u{index:02}"
-    feeds = of_kind(log, Feed)
+    feeds = of_kind(log, ExtendRequest)
     logits = []
     for feed, fed in feeds:
         # A second step follows a guess, and counts if the guess was right.
@@ -216,12 +216,12 @@ async def _replay_unit(stages, dialogue, settings, name, trace, expected):
 
 def _check_speech(stages, expected, stored, key, log, outcome):
     talker, wanted = stages.speech.talker.talker, expected["talker"]
-    ((utterance, drawn),) = of_kind(log, Utterance)
+    ((utterance, drawn),) = of_kind(log, TalkerRequest)
     assert [word.table_row for word in outcome.words] == wanted["token_ids"]
     assert utterance.start == wanted["start_position"]
     assert bool(utterance.blocked_draws) == wanted["end_code_blocked"]
     assert drawn[: len(wanted["sampled"])] == wanted["sampled"]
-    close_to(embed_cues(talker, utterance.cues), stored[f"{key}.talker_condition"], CONDITION)
+    close_to(embed_inputs(talker, utterance.inputs), stored[f"{key}.talker_condition"], CONDITION)
     if (hidden := stored.get(f"{key}.thinker_hidden")) is not None:
         close_to(
             torch.stack([word.hidden.rows[word.hidden.row] for word in outcome.words]),
@@ -230,7 +230,7 @@ def _check_speech(stages, expected, stored, key, log, outcome):
         )
 
     chunks = of_kind(log, Chunk)
-    padding = [CARRIED_SAMPLES * (chunk.is_first and not chunk.is_last) for chunk, _ in chunks]
+    padding = [OVERLAP_SAMPLES * (chunk.is_first and not chunk.is_last) for chunk, _ in chunks]
     assert [
         {"codes": list(chunk.codes), "last": chunk.is_last, "samples": len(out.samples) + zeros}
         for (chunk, out), zeros in zip(chunks, padding, strict=True)
@@ -241,14 +241,14 @@ def _check_speech(stages, expected, stored, key, log, outcome):
         close_to(outcome.samples, pcm[zeros:] / 32767, WAVEFORM)
 
 
-def embed_cues(talker, cues):
+def embed_inputs(talker, inputs):
     device = talker.platform.device
     hidden = look_up(
-        talker.platform, talker.no_hidden, [cue.hidden or 0 for cue in cues], len(cues)
+        talker.platform, talker.no_hidden, [each.hidden or 0 for each in inputs], len(inputs)
     )
-    rows = torch.tensor([cue.table_row for cue in cues], device=device)
-    has_hidden = torch.tensor([cue.hidden is not None for cue in cues], device=device)
-    return talker.embed_cues(rows, has_hidden, hidden)
+    rows = torch.tensor([each.table_row for each in inputs], device=device)
+    has_hidden = torch.tensor([each.hidden is not None for each in inputs], device=device)
+    return talker.embed_inputs(rows, has_hidden, hidden)
 
 
 def spy(monkeypatch, stage):
@@ -267,7 +267,7 @@ async def talker_pass(stages, rows, pages):
     """The Talker's hidden states for input rows [T, C], all in one eager pass."""
     stage = stages.speech.talker
     shape = BatchShape(1, len(rows), len(rows), len(pages))
-    layout = stage.pool.lay_out([Row(pages, 0, len(rows))], shape, causal=True)
+    layout = stage.pool.batch_metadata([Row(pages, 0, len(rows))], shape, causal=True)
 
     def run():
         plan = Graphs(stage.talker.platform).plan(layout)

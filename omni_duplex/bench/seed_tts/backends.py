@@ -43,7 +43,7 @@ class Take:
 
 
 @dataclass(frozen=True)
-class Speaker:
+class SpeechBackend:
     target: Target
     http: httpx.AsyncClient
     backend: str

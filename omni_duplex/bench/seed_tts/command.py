@@ -15,7 +15,7 @@ from omni_duplex.audio.resample import resample
 from omni_duplex.bench.clips import wav_file
 from omni_duplex.bench.results import Result, new_result, read_result, write_result
 from omni_duplex.bench.seed_tts import score
-from omni_duplex.bench.seed_tts.backends import HTTP, REALTIME, Speaker, Take
+from omni_duplex.bench.seed_tts.backends import HTTP, REALTIME, SpeechBackend, Take
 from omni_duplex.bench.seed_tts.dataset import Row, make_groups, read_rows
 from omni_duplex.bench.seed_tts.judge import Judge, require_packages
 from omni_duplex.bench.target import Target
@@ -128,7 +128,7 @@ async def _speak_all(
     model = await target.model()
     slots = asyncio.Semaphore(arguments.max_concurrency)
     async with target.http() as http:
-        speaker = Speaker(
+        speaker = SpeechBackend(
             target, http, arguments.backend, model["id"], arguments.locale, arguments.extra_body
         )
         with progress_bars() as progress:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast, get_args
 import numpy as np
 
 from omni_duplex.core.errors import SetupError, SpeechCutShort
-from omni_duplex.core.model import Speaker, SpeechRequest
+from omni_duplex.core.model import SpeechRequest, TextToSpeech
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import has_speech
@@ -89,7 +89,7 @@ def _file_format(output: Path) -> "FileFormat":
     return cast(FileFormat, suffix)
 
 
-async def _speak(model: Speaker, request: SpeechRequest) -> Samples:
+async def _speak(model: TextToSpeech, request: SpeechRequest) -> Samples:
     pieces = [silence(0)]
     try:
         async for chunk in model.speak(request):

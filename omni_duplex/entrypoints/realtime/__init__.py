@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter
 
-from omni_duplex.entrypoints.realtime.lobby import Lobby
+from omni_duplex.entrypoints.realtime.session_manager import SessionManager
 from omni_duplex.entrypoints.service import Service
 
 
 def router(service: Service) -> APIRouter:
     routes = APIRouter()
-    routes.add_api_websocket_route("/v1/realtime", Lobby(service).serve)
+    routes.add_api_websocket_route("/v1/realtime", SessionManager(service).serve)
     return routes

@@ -39,7 +39,7 @@ def _decode(text: str, encoding: Encoding, param: str) -> Samples:
         raise Refused("invalid_value", f"Invalid {param}: {error}.", param) from None
 
 
-class Microphone:
+class AudioDecoder:
     """One stream of input audio. At the model's rate, samples pass through untouched."""
 
     def __init__(self, rate_hz: int) -> None:
@@ -62,7 +62,7 @@ class Microphone:
         return self._resampler.process(silence(0), last=True)
 
 
-class Loudspeaker:
+class AudioEncoder:
     """One response's output audio."""
 
     def __init__(self, wire_format: WireFormat) -> None:

@@ -4,7 +4,7 @@ Model names need no table: a server holds one model, and any name means it.
 """
 
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.model import Speaker
+from omni_duplex.core.model import TextToSpeech
 
 OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
@@ -13,7 +13,7 @@ OPENAI_VOICES = (
 _DEFAULT_ALIASES = ("default", *OPENAI_VOICES)
 
 
-def resolve_voice(model: Speaker, name: str | None, param: str = "voice") -> str | None:
+def resolve_voice(model: TextToSpeech, name: str | None, param: str = "voice") -> str | None:
     """One of the model's voices, or None for its default. An unknown name is `Refused`."""
     if name is None or name in model.voices:
         return name

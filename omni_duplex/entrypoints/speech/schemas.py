@@ -19,10 +19,10 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Model, SpeechRequest
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import Granularity, has_speech
-from omni_duplex.engine.precedence import spare_work
-from omni_duplex.entrypoints.decoding import decode_reference
+from omni_duplex.engine.priority import background_work
 from omni_duplex.entrypoints.json_values import check_value_count
 from omni_duplex.entrypoints.speech.names import resolve_voice
+from omni_duplex.runtime.decoding import decode_reference
 
 MAX_INPUT_CHARACTERS = 4096
 
@@ -97,7 +97,7 @@ class SpeechOptions(BaseModel):
         name = resolve_voice(model, self.voice)
         clip = None
         if self.ref_audio is not None:
-            with spare_work():
+            with background_work():
                 clip = await decode_reference(self.ref_audio)
         return SpeechRequest(
             ReadAloud(text),

@@ -12,10 +12,10 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Recognition
 from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.core.settings import Transcription
-from omni_duplex.engine.precedence import spare_work
-from omni_duplex.entrypoints.decoding import decode_upload
+from omni_duplex.engine.priority import background_work
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.tasks import client_left, first_of
+from omni_duplex.runtime.decoding import decode_upload
 
 # A small upload can decode to a hundred megabytes, so only a few long ones are held at a time.
 _SHORT_S = 120
@@ -62,7 +62,7 @@ class Transcriptions:
         self, data: bytes, options: Transcription
     ) -> tuple[Recognition, float] | None:
         async def within(max_s: float) -> tuple[Recognition, float]:
-            with spare_work():
+            with background_work():
                 samples = await decode_upload(data, max_s)
             recognition = await self._service.model.transcribe(samples, options)
             return recognition, len(samples) / INPUT_RATE_HZ

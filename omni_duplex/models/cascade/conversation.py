@@ -13,12 +13,12 @@ from omni_duplex.core.outputs import Ended, Ending, Output, Started
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
 from omni_duplex.core.settings import ReadAloud, Settings, Transcription, UserMessage
 from omni_duplex.core.turns import Opening, TurnPolicy
-from omni_duplex.engine.precedence import Precedence, spare_work
+from omni_duplex.engine.priority import SessionPriority, background_work
 from omni_duplex.models.cascade.chat import Chat, Piece, Question, ResponseFailed
-from omni_duplex.models.cascade.hearing import Ears, Hearing
-from omni_duplex.models.cascade.piper import PiperSpeaker
+from omni_duplex.models.cascade.input_pipeline import InputModels, InputPipeline
 from omni_duplex.models.cascade.reply import Reply
-from omni_duplex.models.outbox import Outbox
+from omni_duplex.models.piper import PiperTts
+from omni_duplex.runtime.output_queue import OutputQueue
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _READ_CHARACTERS = 1000  # at a time, so that a long text does not hold the even
 class Parts:
     """What a conversation shares with all others."""
 
-    ears: Ears
-    speaker: PiperSpeaker
+    ears: InputModels
+    speaker: PiperTts
     max_pending_input_s: float
 
 
@@ -76,18 +76,18 @@ class CascadeConversation:
         self._chat = chat
         self._settings = settings
         self._on_close = on_close
-        self._precedence = Precedence()
-        self._outbox = Outbox(self._precedence)
-        self._hearing = Hearing(
-            parts.ears, self._outbox, self._precedence, settings, parts.max_pending_input_s
+        self._priority = SessionPriority()
+        self._outputs = OutputQueue(self._priority)
+        self._input = InputPipeline(
+            parts.ears, self._outputs, self._priority, settings, parts.max_pending_input_s
         )
         self._seed = _Seed(settings)
         self._responses: dict[str, asyncio.Task[None]] = {}
         self._in_band_id: str | None = None  # the latest, which may be over
-        self._tasks: set[asyncio.Task[None]] = set(self._hearing.tasks)
+        self._tasks: set[asyncio.Task[None]] = set(self._input.tasks)
         self._preparing: asyncio.Task[None] | None = None
         self._items: tuple[Item, ...] = ()  # the conversation, as far as it is known here
-        for task in self._hearing.tasks:
+        for task in self._input.tasks:
             task.add_done_callback(self._note_deafness)
         self._prepare()
 
@@ -102,27 +102,27 @@ class CascadeConversation:
         reprompted = (settings.instructions, settings.tools) != (old.instructions, old.tools)
         if reprompted:
             self._chat.check(settings)
-        self._settings = self._hearing.settings = settings
+        self._settings = self._input.settings = settings
         if reseeded and not has_begun:
             self._seed = _Seed(settings)
         if reprompted and self._in_band_id not in self._responses:
             self._prepare()
 
     def hear(self, heard: Heard) -> None:
-        self._hearing.hear(heard.samples)
+        self._input.hear(heard.samples)
         if self._seed.is_due_after(heard) and self._in_band_id not in self._responses:
             request = ResponseRequest(new_id("resp"), self._settings, ())
-            self._outbox.put_nowait(Started(request.response_id))
+            self._outputs.put_nowait(Started(request.response_id))
             self.respond(request)
 
     def commit(self, item_id: str, samples: Samples) -> None:
-        self._hearing.commit(item_id, samples)
+        self._input.commit(item_id, samples)
 
     def flush(self) -> None:
-        self._hearing.forget_utterance()
+        self._input.forget_utterance()
 
     def clear(self) -> None:
-        self._hearing.forget_utterance()
+        self._input.forget_utterance()
 
     def tell(self, item: Item) -> None:
         """Each request brings the whole conversation, so there is nothing to keep."""
@@ -132,7 +132,7 @@ class CascadeConversation:
         if not request.out_of_band:
             if (superseded := self._in_band_id) and superseded in self._responses:
                 self.cancel(superseded)
-                self._outbox.put_nowait(Ended(superseded, Ending.CLIENT_CANCELLED))
+                self._outputs.put_nowait(Ended(superseded, Ending.CLIENT_CANCELLED))
             self._in_band_id = request.response_id
             if self._preparing:
                 self._preparing.cancel()
@@ -148,14 +148,14 @@ class CascadeConversation:
             task.cancel()
 
     async def next_output(self) -> Output:
-        return await self._outbox.get()
+        return await self._outputs.get()
 
     async def close(self) -> None:
         if not self._tasks:
             return
         tasks, self._tasks = self._tasks, set()
         # An ended task's traceback leads back here, and a cycle would wait for a full collection.
-        self._hearing.tasks.clear()
+        self._input.tasks.clear()
         self._responses.clear()
         self._preparing = None
         for task in tasks:
@@ -168,7 +168,7 @@ class CascadeConversation:
 
     def _note_deafness(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
-            self._outbox.fail(error)
+            self._outputs.fail(error)
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(job)
@@ -178,16 +178,16 @@ class CascadeConversation:
 
     async def _run(self, request: ResponseRequest, to_read: ReadAloud | None) -> None:
         response_id = request.response_id
-        reply = Reply(response_id, request.settings, self._parts.speaker, self._outbox)
+        reply = Reply(response_id, request.settings, self._parts.speaker, self._outputs)
         try:
-            with self._precedence.job():
+            with self._priority.job():
                 ended = await self._deliver(reply, request, to_read)
         except (ResponseFailed, Refused) as failure:
             ended = Ended(response_id, Ending.FAILED, str(failure))
         except Exception:
             logger.exception("Response %s failed", response_id)
             ended = Ended(response_id, Ending.FAILED, "The model failed; see the server's log.")
-        await self._outbox.put(ended)
+        await self._outputs.put(ended)
         del self._responses[response_id]
 
     async def _deliver(
@@ -205,7 +205,7 @@ class CascadeConversation:
 
     async def _question(self, request: ResponseRequest) -> Question | None:
         """None when the turn to answer was only noise."""
-        items = [await self._hearing.with_transcript(item) for item in request.items]
+        items = [await self._input.with_transcript(item) for item in request.items]
         if not request.out_of_band:
             items[:0] = self._seed.items
         last = items[-1] if items else None
@@ -228,7 +228,7 @@ class CascadeConversation:
 
         if self._preparing:
             self._preparing.cancel()
-        with spare_work():
+        with background_work():
             self._preparing = self._spawn(prepare(Question(self._settings, self._items)))
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from omni_duplex.core.settings import Sampling, Settings
 from omni_duplex.engine.hub import fetch
-from omni_duplex.engine.language_model import Draw, LanguageModel, TextContext
+from omni_duplex.engine.language_model import LanguageModel, SamplingParams, TextContext
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.cascade.chat import Deadline, Finish, Piece, Question, ResponseFailed
 from omni_duplex.models.cascade.markup import ReplyReader, forced_call_start
@@ -20,7 +20,7 @@ DEFAULT_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CPU_SESSIONS, ACCELERATOR_SESSIONS = 4, 32  # by default; speech is made on the CPU either way
 SESSIONS_PER_SPARE_CONTEXT = 8
 # Small models wander when hot and loop when cold.
-DEFAULT_DRAW = Draw(temperature=0.3, top_k=40, top_p=0.9, repetition_penalty=1.1)
+DEFAULT_DRAW = SamplingParams(temperature=0.3, top_k=40, top_p=0.9, repetition_penalty=1.1)
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt"]
 
 _T = TypeVar("_T")
@@ -30,8 +30,8 @@ def _or(chosen: _T | None, default: _T) -> _T:
     return default if chosen is None else chosen
 
 
-def _draw(sampling: Sampling, has_tools: bool) -> Draw:
-    return Draw(
+def _draw(sampling: Sampling, has_tools: bool) -> SamplingParams:
+    return SamplingParams(
         _or(sampling.temperature, DEFAULT_DRAW.temperature),
         _or(sampling.top_k, DEFAULT_DRAW.top_k),
         _or(sampling.top_p, DEFAULT_DRAW.top_p),

@@ -20,19 +20,19 @@ from omni_duplex.core.model import (
 from omni_duplex.core.outputs import Ended, Ending
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Instructions, ReadAloud, Settings, Transcription
-from omni_duplex.engine.precedence import in_spare_time, spare_work
+from omni_duplex.engine.priority import background_work, in_background
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.cascade.chat import ChatModel
 from omni_duplex.models.cascade.child import SupervisedChild
 from omni_duplex.models.cascade.conversation import CascadeConversation, Parts
-from omni_duplex.models.cascade.hearing import Ears
+from omni_duplex.models.cascade.input_pipeline import InputModels
 from omni_duplex.models.cascade.local_chat import LocalChatModel
-from omni_duplex.models.cascade.piper import load_piper
 from omni_duplex.models.cascade.remote_chat import RemoteChatModel, Upstream
-from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.options import CASCADE, ModelOptions
+from omni_duplex.models.piper import load_piper
 from omni_duplex.models.whisper import Transcriber
 from omni_duplex.platforms import select_platform
+from omni_duplex.runtime.vad import VoiceDetector
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,9 @@ class Cascade:
             speaker = stack.enter_context(closing(load_piper(options.tts)))
             dummy = options.load_format == "dummy"
             transcriber = Transcriber(options.stt or DEFAULT_STT, self._scheduler, detector, dummy)
-            self._parts = Parts(Ears(detector, transcriber), speaker, options.max_pending_input_s)
+            self._parts = Parts(
+                InputModels(detector, transcriber), speaker, options.max_pending_input_s
+            )
             self._chat_model = self._load_chat_model(options, stack)  # last: it measures memory
             with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
                 thread.submit(asyncio.run, self._warm_up()).result()
@@ -98,10 +100,10 @@ class Cascade:
         return CascadeConversation(self._parts, chat, settings, self._release)
 
     def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-        return in_spare_time(self._parts.speaker.speak(request))
+        return in_background(self._parts.speaker.speak(request))
 
     async def transcribe(self, samples: Samples, options: Transcription) -> Recognition:
-        with spare_work():
+        with background_work():
             return await self._parts.ears.transcriber.transcribe(samples, options)
 
     def close(self) -> None:

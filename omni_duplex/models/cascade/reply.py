@@ -13,8 +13,8 @@ from omni_duplex.core.settings import ReadAloud, Settings
 from omni_duplex.core.splitter import has_speech
 from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece
 from omni_duplex.models.cascade.phrasing import Haste, Phrases
-from omni_duplex.models.cascade.piper import PiperSpeaker, speakable
-from omni_duplex.models.outbox import Outbox
+from omni_duplex.models.piper import PiperTts, speakable
+from omni_duplex.runtime.output_queue import OutputQueue
 
 # With this little audio left to play, the next phrase is a clause, or whatever words there are.
 CLAUSE_LEAD_S = 1.5
@@ -34,12 +34,14 @@ class Reply:
     which sets both the chat model's deadline and the size of the next phrase.
     """
 
-    def __init__(self, response_id: str, settings: Settings, speaker: PiperSpeaker, outbox: Outbox):
+    def __init__(
+        self, response_id: str, settings: Settings, speaker: PiperTts, outputs_queue: OutputQueue
+    ):
         self.text = ""
         self._id = response_id
         self._settings = settings
         self._speaker = speaker
-        self._outbox = outbox
+        self._outputs = outputs_queue
         self._phrases = Phrases()
         self._created_s = time.monotonic()
         self._first_text_s: float | None = None
@@ -61,7 +63,7 @@ class Reply:
                         await self._write(piece)
                     case CallPiece(call_id, name, delta):
                         await self._speak_phrases(is_complete=True)
-                        await self._outbox.put(CallArguments(self._id, call_id, name, delta))
+                        await self._outputs.put(CallArguments(self._id, call_id, name, delta))
                     case Finish():
                         finish = piece
         await self._speak_phrases(is_complete=True)
@@ -78,7 +80,7 @@ class Reply:
             self._phrases.feed(text)
             await self._speak_phrases(is_complete=False)
         else:
-            await self._outbox.put(Text(self._id, text))
+            await self._outputs.put(Text(self._id, text))
 
     async def _speak_phrases(self, is_complete: bool) -> None:
         while phrase := self._next_phrase(is_complete):
@@ -108,7 +110,7 @@ class Reply:
                     if chunk.words and untold:  # they come with the first audio that speaks them
                         cut = _end_of_words(untold, chunk.words)
                         spoken = chunk.words[-1].end_ms * OUTPUT_RATE_HZ // 1000 - sent_samples
-                        await self._outbox.put(Text(self._id, untold[:cut], max(spoken, 0)))
+                        await self._outputs.put(Text(self._id, untold[:cut], max(spoken, 0)))
                         untold = untold[cut:]
                     if len(chunk.samples):
                         await self._play(chunk.samples)
@@ -116,10 +118,10 @@ class Reply:
         except Refused as refusal:  # a quotation in another script should not end the answer
             self._refusal = refusal
         if untold:
-            await self._outbox.put(Text(self._id, untold))
+            await self._outputs.put(Text(self._id, untold))
 
     async def _play(self, samples: Samples) -> None:
-        await self._outbox.put(Audio(self._id, samples))
+        await self._outputs.put(Audio(self._id, samples))
         self._dry_s = max(self._dry_s or 0, time.monotonic()) + len(samples) / OUTPUT_RATE_HZ
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from omni_duplex.core.errors import SetupError
-from omni_duplex.engine.decoder import DecoderConfig
 from omni_duplex.engine.hub import read_json, require
+from omni_duplex.engine.layers.decoder import DecoderConfig
 
 CODE2WAV_FOLDER = "assets/token2wav"
 DEFAULT_VOICE_FILE = "assets/HT_ref_audio.wav"

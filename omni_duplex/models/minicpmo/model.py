@@ -12,21 +12,22 @@ from omni_duplex.core.model import Capabilities, Recognition, SpeechChunk, Speec
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Duplex, Script, Settings, Transcription, Voice
 from omni_duplex.engine.hub import fetch
-from omni_duplex.engine.precedence import in_spare_time, spare_work
+from omni_duplex.engine.priority import background_work, in_background
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.listener import VoiceDetector
-from omni_duplex.models.minicpmo import capacity, voices
-from omni_duplex.models.minicpmo.audio_encoder import UNIT_SAMPLES
 from omni_duplex.models.minicpmo.config import CODE2WAV_FOLDER, DEFAULT_VOICE_FILE, read_config
-from omni_duplex.models.minicpmo.conversation import MiniCpmConversation, Shared
-from omni_duplex.models.minicpmo.dialogue import Dialogue, Unit
+from omni_duplex.models.minicpmo.memory import capacity
 from omni_duplex.models.minicpmo.networks import Networks, open_sources
-from omni_duplex.models.minicpmo.reading import read_aloud
-from omni_duplex.models.minicpmo.stages import Stages, measure_costs
+from omni_duplex.models.minicpmo.session.conversation import MiniCpmConversation, Shared
+from omni_duplex.models.minicpmo.session.dialogue import Dialogue, Unit
+from omni_duplex.models.minicpmo.session.tts import read_aloud
+from omni_duplex.models.minicpmo.stages import voices
+from omni_duplex.models.minicpmo.stages.audio_encoder import UNIT_SAMPLES
+from omni_duplex.models.minicpmo.stages.shared import Stages, measure_costs
 from omni_duplex.models.minicpmo.tokens import make_up_tokens, read_tokens
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.whisper import Transcriber
 from omni_duplex.platforms import select_platform
+from omni_duplex.runtime.vad import VoiceDetector
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class MiniCpm:
         return conversation
 
     def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-        return in_spare_time(read_aloud(self.stages, request))
+        return in_background(read_aloud(self.stages, request))
 
     async def transcribe(self, samples: Samples, options: Transcription) -> Recognition:
         if self._shared.transcriber is None:
@@ -86,7 +87,7 @@ class MiniCpm:
                 "unsupported_model",
                 "This server was started without --stt, so it cannot transcribe.",
             )
-        with spare_work():
+        with background_work():
             return await self._shared.transcriber.transcribe(samples, options)
 
     def close(self) -> None:
@@ -146,8 +147,8 @@ async def _time_speaking_unit(stages: Stages, sessions: int) -> float:
     clip = stages.voices.default
     script = Script(listen_units=0, speak_units=9)
     settings = Settings(voice=Voice(reference=clip), duplex=Duplex(script=script))
-    seats = [stages.take_seat() for _ in range(sessions)]
-    dialogues = [Dialogue(stages, seat, settings) for seat in seats]
+    slots = [stages.take_slot() for _ in range(sessions)]
+    dialogues = [Dialogue(stages, slot, settings) for slot in slots]
 
     async def speak_twice(dialogue: Dialogue) -> float:
         try:
@@ -161,6 +162,6 @@ async def _time_speaking_unit(stages: Stages, sessions: int) -> float:
             dialogue.end_speech()
 
     times_s = await asyncio.gather(*map(speak_twice, dialogues))
-    for seat in seats:
-        stages.leave_seat(seat)
+    for slot in slots:
+        stages.release_slot(slot)
     return max(times_s)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from omni_duplex.engine.decoder import Decoder, Vocabulary
+from omni_duplex.engine.layers.decoder import Decoder, Vocabulary
 from omni_duplex.engine.weights import (
     RandomWeights,
     Source,
@@ -13,12 +13,12 @@ from omni_duplex.engine.weights import (
     open_safetensors,
     open_state_dict,
 )
-from omni_duplex.models.minicpmo.audio_encoder import AudioEncoder
-from omni_duplex.models.minicpmo.code2wav import Code2Wav
 from omni_duplex.models.minicpmo.config import CODE2WAV_FOLDER, Config
-from omni_duplex.models.minicpmo.hift import Widths
-from omni_duplex.models.minicpmo.talker import Talker
-from omni_duplex.models.minicpmo.vision import VisionStage
+from omni_duplex.models.minicpmo.nn.hift import Widths
+from omni_duplex.models.minicpmo.stages.audio_encoder import AudioTower
+from omni_duplex.models.minicpmo.stages.code2wav import Code2Wav
+from omni_duplex.models.minicpmo.stages.talker import Talker
+from omni_duplex.models.minicpmo.stages.vision import VisionStage
 from omni_duplex.platforms.base import Platform
 
 # The Talker is fed embeddings, never ids of its own, and is given no speaker.
@@ -59,7 +59,7 @@ class Networks:
         self.vocabulary = Vocabulary(
             main / "llm", config.vocabulary, config.thinker.width, tied=False
         )
-        self.audio = AudioEncoder(main, config)
+        self.audio = AudioTower(main, config)
         self.vision = VisionStage(main, config)
         self.talker = Talker(main, config)
         # These were trained in float32, and audio needs the three bits that bfloat16 lacks.

@@ -11,8 +11,8 @@ import numpy as np
 from omni_duplex.core.outputs import SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
 from omni_duplex.core.settings import TurnDetection
-from omni_duplex.engine.precedence import is_spare
-from omni_duplex.models.listener import Listener, VoiceDetector
+from omni_duplex.engine.priority import is_background
+from omni_duplex.runtime.vad import VadStream, VoiceDetector
 
 FULL_WINDOW_S = 30
 _WINDOW_SAMPLES = FULL_WINDOW_S * INPUT_RATE_HZ
@@ -28,20 +28,20 @@ Span = tuple[int, int]  # the first sample, and the one after the last
 
 async def find_speech(detector: VoiceDetector, samples: Samples, threshold: float) -> list[Span]:
     # A listener slows down after 30 s while sessions are busy, which must not delay their turns.
-    size = len(samples) + 1 if is_spare() else _WINDOW_SAMPLES
+    size = len(samples) + 1 if is_background() else _WINDOW_SAMPLES
     return [
         (offset + start, offset + end)
         for offset in range(0, len(samples), size)
-        for start, end in await _scan(Listener(detector), samples[offset:][:size], threshold)
+        for start, end in await _scan(VadStream(detector), samples[offset:][:size], threshold)
     ]
 
 
-async def _scan(listener: Listener, samples: Samples, threshold: float) -> list[Span]:
+async def _scan(vad: VadStream, samples: Samples, threshold: float) -> list[Span]:
     detection = TurnDetection(threshold, prefix_padding_ms=0, silence_duration_ms=_MIN_PAUSE_MS)
     starts, ends = [], []
     for offset in range(0, len(samples), _GAIN_SAMPLES):
         block = _amplified(samples[offset : offset + _GAIN_SAMPLES])
-        for output in (await listener.scan(block, detection)).outputs:
+        for output in (await vad.scan(block, detection)).outputs:
             if isinstance(output, SpeechBegan):
                 starts.append(output.start_sample)
             elif isinstance(output, SpeechEnded):

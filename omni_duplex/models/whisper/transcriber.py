@@ -16,9 +16,8 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Recognition
 from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.settings import Transcription, TurnDetection
-from omni_duplex.engine.precedence import SpareLimit
+from omni_duplex.engine.priority import BackgroundLimit
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.whisper.checkpoint import load_checkpoint
 from omni_duplex.models.whisper.decoding import GreedyDecoder, Hypothesis
 from omni_duplex.models.whisper.network import Steps
@@ -29,13 +28,14 @@ from omni_duplex.models.whisper.segments import (
     pack_windows,
     split_window,
 )
+from omni_duplex.runtime.vad import VoiceDetector
 
 MIN_WINDOW_S = 8  # below this, short phrases are misheard or repeated
 WINDOW_MARGIN_S = 2  # silence after the speech, which tells the decoder to stop
 SLICE_S = 0.02  # how long a transcription keeps the device thread before others get a turn
 TURN_PATIENCE_S = 0.3
 RECORDING_PATIENCE_S = 5.0  # for audio longer than a window, which no listener is waiting on
-SPARE_WINDOWS_AT_ONCE = 2  # if all uploads took turns, none would finish before the last
+BACKGROUND_WINDOWS_AT_ONCE = 2  # if all uploads took turns, none would finish before the last
 
 
 class Transcriber:
@@ -45,7 +45,7 @@ class Transcriber:
         """Load and warm up the Whisper checkpoint `name`, a hub id or a folder."""
         self._scheduler = scheduler
         self._detector = detector
-        self._spare_windows = SpareLimit(SPARE_WINDOWS_AT_ONCE)
+        self._background_windows = BackgroundLimit(BACKGROUND_WINDOWS_AT_ONCE)
         self._decoder = decoder = GreedyDecoder(load_checkpoint(name, dummy), scheduler.platform)
         warm_up = decoder.decode(silence(INPUT_RATE_HZ // 4), MIN_WINDOW_S, decoder.languages, None)
         scheduler.call_now(lambda: list(warm_up))
@@ -114,7 +114,7 @@ class Transcriber:
                 return list(stop.value)
             return None
 
-        async with self._spare_windows.place():
+        async with self._background_windows.place():
             deadline_s, result = time.monotonic() + patience_s, None
             while result is None:
                 # Being late must not put all of a long job ahead of speech that is due now.

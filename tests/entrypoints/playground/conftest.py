@@ -25,7 +25,7 @@ FLAGS = (
 
 
 @pytest.fixture
-def visit(tmp_path):
+def swap_in(tmp_path):
     """Opens the page. Afterwards: a screenshot, no script error and no request to another host.
 
     The microphone is a WAV file, or silent. With `has_clock`, `page.clock` can skip time.
@@ -52,11 +52,11 @@ def visit(tmp_path):
         page.on("pageerror", faults.append)
         page.on("request", lambda each: each.url.startswith(served.url) or faults.append(each.url))
         pages.append(page)
-        visit = Visit(page)
-        page.on("websocket", visit.watch)
+        swap_in = Visit(page)
+        page.on("websocket", swap_in.watch)
         page.goto(served.url)
         expect(page.locator("#model")).not_to_have_text("Connecting…")
-        return visit
+        return swap_in
 
     with sync_playwright() as playwright, ExitStack() as stack:
         yield open_page

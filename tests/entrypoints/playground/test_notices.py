@@ -9,18 +9,18 @@ from tests.support.server import serve
 pytestmark = [pytest.mark.full_model, pytest.mark.cpu]
 
 
-def test_a_wrong_key_is_explained_on_a_phones_screen(visit):
+def test_a_wrong_key_is_explained_on_a_phones_screen(swap_in):
     with serve_one_user() as served:
-        user = visit(served, viewport=PHONE)
+        user = swap_in(served, viewport=PHONE)
         user.enter_key("wrong")
         expect(user.notice).to_contain_text("did not accept")
         expect(user.notice).to_be_in_viewport(ratio=1)
         user.page.get_by_label("API key").click()  # it is not covered
 
 
-def test_a_full_server_is_explained_on_a_phones_screen(visit):
+def test_a_full_server_is_explained_on_a_phones_screen(swap_in):
     with serve_one_user() as served:
-        user = visit(served, viewport=PHONE)
+        user = swap_in(served, viewport=PHONE)
         user.enter_key("key")
         with turned_away(user, served, "full"):
             user.page.get_by_label("Message").fill("Hello.")
@@ -31,9 +31,9 @@ def test_a_full_server_is_explained_on_a_phones_screen(visit):
 
 
 @pytest.mark.parametrize("viewport", [{"width": 1100, "height": 680}, PHONE], ids=["desk", "phone"])
-def test_start_talking_stays_under_the_pointer_when_the_key_is_taken(visit, viewport):
+def test_start_talking_stays_under_the_pointer_when_the_key_is_taken(swap_in, viewport):
     with serve_one_user() as served:
-        user = visit(served, viewport=viewport)
+        user = swap_in(served, viewport=viewport)
         expect(user.notice).to_contain_text("needs an API key")
         user.page.get_by_label("API key").fill("key")
         user.page.evaluate("scrollTo(0, 0)")
@@ -44,9 +44,9 @@ def test_start_talking_stays_under_the_pointer_when_the_key_is_taken(visit, view
         expect(user.page.locator("#state")).to_have_text("Listening")
 
 
-def test_the_notice_goes_when_the_server_is_back(visit):
+def test_the_notice_goes_when_the_server_is_back(swap_in):
     with serve_one_user() as served:
-        user = visit(served)
+        user = swap_in(served)
         user.enter_key("key")
         with turned_away(user, served, "down"):
             user.press("Start talking")
@@ -55,9 +55,9 @@ def test_the_notice_goes_when_the_server_is_back(visit):
         expect(user.page.locator("#model")).to_have_text("scripted")
 
 
-def test_a_tabs_notice_goes_with_the_tab(visit):
+def test_a_tabs_notice_goes_with_the_tab(swap_in):
     with serve(ScriptedModel()) as served:
-        user = visit(served, permissions=())
+        user = swap_in(served, permissions=())
         user.press("Start talking")
         expect(user.notice).to_contain_text("microphone is blocked")
         user.open_tab("Speak text")
@@ -65,10 +65,10 @@ def test_a_tabs_notice_goes_with_the_tab(visit):
 
 
 @pytest.mark.parametrize("tab", ["Talk", "Speak text"])
-def test_a_bad_clip_is_named_as_the_page_names_it_until_it_is_removed(visit, tab):
+def test_a_bad_clip_is_named_as_the_page_names_it_until_it_is_removed(swap_in, tab):
     clip = {"name": "voice.wav", "mimeType": "audio/wav", "buffer": b"not audio"}
     with serve(ScriptedModel(clones_voices=True)) as served:
-        user = visit(served)
+        user = swap_in(served)
         user.open_tab(tab)
         user.page.get_by_label("Reference voice").set_input_files(clip)
         box = user.page.locator("#message" if tab == "Talk" else "#text")
@@ -85,11 +85,11 @@ def test_a_bad_clip_is_named_as_the_page_names_it_until_it_is_removed(visit, tab
     ("lacks", "shown"),
     [(["converses"], ["speak"]), (["speaks"], ["talk"]), (["converses", "speaks"], [])],
 )
-def test_a_tab_that_cannot_work_is_disabled_with_its_reason(visit, lacks, shown):
+def test_a_tab_that_cannot_work_is_disabled_with_its_reason(swap_in, lacks, shown):
     with serve(ScriptedModel()) as served:
         models = served.http.get("/v1/models").json()
         models["data"][0]["capabilities"] |= dict.fromkeys(lacks, False)
-        page = visit(served).page
+        page = swap_in(served).page
         page.route("**/v1/models", lambda route: route.fulfill(json=models))
         page.reload()
         for name, reason in ("talk", "Talk is off"), ("speak", "Speak text is off"):

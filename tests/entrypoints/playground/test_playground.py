@@ -33,12 +33,12 @@ def minicpmo():
         yield served
 
 
-def test_a_spoken_turn_and_barge_in_on_the_cascade(cascade, visit, tmp_path):
+def test_a_spoken_turn_and_barge_in_on_the_cascade(cascade, swap_in, tmp_path):
     body = {"input": "What should I pack for a weekend by the sea?", "response_format": "pcm"}
     spoken = httpx.post(f"{cascade.url}/v1/audio/speech", json=body, timeout=120, trust_env=False)
     looped = np.concatenate([silence(2 * OUTPUT_RATE_HZ), decode_pcm(spoken.content, "pcm16")])
     (tmp_path / "question.wav").write_bytes(wav_file(looped, OUTPUT_RATE_HZ))
-    user = visit(cascade, tmp_path / "question.wav")
+    user = swap_in(cascade, tmp_path / "question.wav")
     page = user.page
     expect(page.locator("#camera")).to_be_hidden()
     expect(page.locator("#reference")).to_be_hidden()
@@ -68,8 +68,8 @@ def test_a_spoken_turn_and_barge_in_on_the_cascade(cascade, visit, tmp_path):
     assert not user.errors
 
 
-def test_typed_text_is_spoken_before_it_ends_and_without_gaps(cascade, visit):
-    user = visit(cascade)
+def test_typed_text_is_spoken_before_it_ends_and_without_gaps(cascade, swap_in):
+    user = swap_in(cascade)
     page = user.page
     page.get_by_role("tab", name="Speak text").click()
     page.locator("#text").press_sequentially("Dr. Lee paid $3.50 for a cup of tea. And thn")
@@ -90,8 +90,8 @@ def test_typed_text_is_spoken_before_it_ends_and_without_gaps(cascade, visit):
     assert not user.errors
 
 
-def test_minicpmo_takes_a_voice_and_a_camera_and_speaks(minicpmo, visit):
-    user = visit(minicpmo, SPEECH, color_scheme="dark")
+def test_minicpmo_takes_a_voice_and_a_camera_and_speaks(minicpmo, swap_in):
+    user = swap_in(minicpmo, SPEECH, color_scheme="dark")
     page = user.page
     page.get_by_label("Reference voice").set_input_files(SPEECH)
     page.get_by_label("camera frame").check()
@@ -109,10 +109,10 @@ def test_minicpmo_takes_a_voice_and_a_camera_and_speaks(minicpmo, visit):
     assert not user.errors
 
 
-def test_by_keyboard_on_a_phone_with_markup_as_text(visit):
+def test_by_keyboard_on_a_phone_with_markup_as_text(swap_in):
     markup = "<img src=x onerror=alert(1)> <b>bold</b> " + "long" * 30
     with serve(UnitModel()) as served:
-        page = visit(served, viewport={"width": 360, "height": 720}).page
+        page = swap_in(served, viewport={"width": 360, "height": 720}).page
         page.keyboard.press("Tab")
         page.keyboard.press("ArrowRight")
         expect(page.locator("#text")).to_be_visible()
@@ -126,18 +126,18 @@ def test_by_keyboard_on_a_phone_with_markup_as_text(visit):
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_a_denied_microphone_is_explained(visit):
+def test_a_denied_microphone_is_explained(swap_in):
     with serve(UnitModel()) as served:
-        user = visit(served, permissions=())
+        user = swap_in(served, permissions=())
         user.press("Start talking")
         expect(user.page.get_by_role("alert")).to_contain_text("microphone is blocked")
         expect(user.page.locator("#call")).to_have_text("Start talking")
 
 
-def test_a_key_is_asked_for_and_a_full_server_is_explained(visit):
+def test_a_key_is_asked_for_and_a_full_server_is_explained(swap_in):
     model = UnitModel(max_sessions=1)
     with serve(model, api_key="key") as served:
-        first, second = visit(served), visit(served)
+        first, second = swap_in(served), swap_in(served)
         expect(first.page.get_by_role("alert")).to_contain_text("needs an API key")
         first.page.get_by_label("API key").fill("wrong")
         first.page.keyboard.press("Enter")

@@ -24,9 +24,9 @@ LONG_SENTENCE = "On " + "a " * 240 + "end."  # plays for 24 s
 
 
 @pytest.fixture
-def speak(visit):
+def speak(swap_in):
     def open_tab(served, **options):
-        user = visit(served, has_clock=True, **options)
+        user = swap_in(served, has_clock=True, **options)
         user.open_tab("Speak text")
         return user
 

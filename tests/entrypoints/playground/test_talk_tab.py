@@ -39,9 +39,9 @@ def send(user, text):
 
 
 @pytest.mark.parametrize("obstacle", OBSTACLES)
-def test_message_and_transcript_stay_when_turned_away(visit, obstacle):
+def test_message_and_transcript_stay_when_turned_away(swap_in, obstacle):
     with serve_one_user() as served:
-        user = visit(served)
+        user = swap_in(served)
         user.enter_key("key")
         send(user, "First.")
         expect(words(user)).to_have_text(["First.", REPLY])
@@ -61,13 +61,13 @@ def test_message_and_transcript_stay_when_turned_away(visit, obstacle):
         expect(user.notice).to_be_hidden()
 
 
-def test_a_refused_message_goes_back_into_its_box(visit):
+def test_a_refused_message_goes_back_into_its_box(swap_in):
     def refuse(item):
         raise Refused("context_length_exceeded", "The text is too long.")
 
     model = ScriptedModel()
     with serve(model) as served:
-        user = visit(served)
+        user = swap_in(served)
         user.press("Start talking")
         expect(state(user)).to_have_text("Listening")
         model.conversations[0].tell = refuse
@@ -78,10 +78,10 @@ def test_a_refused_message_goes_back_into_its_box(visit):
         assert not model.conversations[0].requests
 
 
-def test_messages_typed_while_connecting_are_all_answered(visit):
+def test_messages_typed_while_connecting_are_all_answered(swap_in):
     model = ScriptedModel()
     with serve(model) as served:
-        user = visit(served)
+        user = swap_in(served)
         with frozen(served):
             send(user, "First.")
             send(user, "Second.")
@@ -91,9 +91,9 @@ def test_messages_typed_while_connecting_are_all_answered(visit):
         assert [item.text for item in request.items] == ["First.", "Second."]
 
 
-def test_the_transcript_outlives_a_change_of_tab(visit):
+def test_the_transcript_outlives_a_change_of_tab(swap_in):
     with serve(ScriptedModel()) as served:
-        user = visit(served)
+        user = swap_in(served)
         send(user, "First.")
         expect(words(user)).to_have_text(["First.", REPLY])
         user.open_tab("Speak text")
@@ -102,9 +102,9 @@ def test_the_transcript_outlives_a_change_of_tab(visit):
         expect(words(user)).to_have_text(["First.", REPLY, "Second.", REPLY])
 
 
-def test_a_double_click_on_hang_up_only_hangs_up(visit):
+def test_a_double_click_on_hang_up_only_hangs_up(swap_in):
     with serve(ScriptedModel()) as served:
-        user = visit(served)
+        user = swap_in(served)
         send(user, "First.")
         expect(words(user)).to_have_text(["First.", REPLY])
         user.page.get_by_role("button", name="Hang up").dblclick()
@@ -112,10 +112,10 @@ def test_a_double_click_on_hang_up_only_hangs_up(visit):
         expect(words(user)).to_have_text(["First.", REPLY])
 
 
-def test_camera_and_microphone_join_a_typed_call(visit):
+def test_camera_and_microphone_join_a_typed_call(swap_in):
     model = ScriptedModel(sees_frames=True)
     with serve(model) as served:
-        user = visit(served)
+        user = swap_in(served)
         send(user, "First.")
         expect(words(user)).to_have_text(["First.", REPLY])
         [conversation] = model.conversations
@@ -131,11 +131,11 @@ def test_camera_and_microphone_join_a_typed_call(visit):
 
 
 @pytest.mark.parametrize("ending", ["hang up", "change of tab", "server failure"])
-def test_speech_that_was_not_played_is_struck_out(visit, ending):
+def test_speech_that_was_not_played_is_struck_out(swap_in, ending):
     model = ScriptedModel()
     model.reply = LONG_REPLY
     with serve(model) as served:
-        user = visit(served)
+        user = swap_in(served)
         send(user, "Count.")
         expect(words(user).last).to_have_text(LONG_REPLY)
         user.page.wait_for_timeout(1000)
@@ -153,9 +153,9 @@ def test_speech_that_was_not_played_is_struck_out(visit, ending):
 
 
 @pytest.mark.parametrize("has_microphone", [True, False])
-def test_a_frozen_server_is_reported_until_it_answers(visit, has_microphone):
+def test_a_frozen_server_is_reported_until_it_answers(swap_in, has_microphone):
     with serve(ScriptedModel()) as served:
-        user = visit(served, has_clock=True)
+        user = swap_in(served, has_clock=True)
         usual = "Listening" if has_microphone else "Connected, microphone off"
         if has_microphone:
             user.press("Start talking")
@@ -171,9 +171,9 @@ def test_a_frozen_server_is_reported_until_it_answers(visit, has_microphone):
         expect(user.notice).to_be_hidden()
 
 
-def test_a_server_that_is_frozen_before_the_call_is_reported(visit):
+def test_a_server_that_is_frozen_before_the_call_is_reported(swap_in):
     with serve(ScriptedModel()) as served:
-        user = visit(served, has_clock=True)
+        user = swap_in(served, has_clock=True)
         with frozen(served):
             send(user, "First.")
             user.page.clock.run_for(60_000)
@@ -182,10 +182,10 @@ def test_a_server_that_is_frozen_before_the_call_is_reported(visit):
 
 
 @pytest.mark.parametrize("leaving", ["hang up", "another page"])
-def test_leaving_closes_the_session(visit, leaving):
+def test_leaving_closes_the_session(swap_in, leaving):
     model = ScriptedModel()
     with serve(model) as served:
-        user = visit(served)
+        user = swap_in(served)
         user.press("Start talking")
         expect(state(user)).to_have_text("Listening")
         if leaving == "hang up":
@@ -205,9 +205,9 @@ def test_leaving_closes_the_session(visit, leaving):
         assert not model.open_conversations
 
 
-def test_the_opening_hint_goes_when_the_call_starts(visit):
+def test_the_opening_hint_goes_when_the_call_starts(swap_in):
     with serve(ScriptedModel()) as served:
-        user = visit(served)
+        user = swap_in(served)
         hint = user.page.get_by_text("Press Start talking")
         expect(hint).to_be_visible()
         user.press("Start talking")
@@ -215,10 +215,10 @@ def test_the_opening_hint_goes_when_the_call_starts(visit):
         expect(hint).to_be_hidden()
 
 
-def test_an_empty_reply_is_shown(visit):
+def test_an_empty_reply_is_shown(swap_in):
     model = ScriptedModel()
     with serve(model) as served:
-        user = visit(served)
+        user = swap_in(served)
         user.press("Start talking")
         expect(state(user)).to_have_text("Listening")
         [conversation] = model.conversations

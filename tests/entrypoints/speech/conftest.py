@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from omni_duplex.core.errors import Exhausted, SpeechCutShort
-from omni_duplex.models.cascade.piper import load_piper
+from omni_duplex.models.piper import load_piper
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serve
 

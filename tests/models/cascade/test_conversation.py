@@ -25,14 +25,14 @@ from omni_duplex.core.settings import (
     Transcription,
     UserMessage,
 )
-from omni_duplex.engine.feeding import FeedStage
+from omni_duplex.engine.decoder_stage import DecoderStage
 from omni_duplex.models import cascade
-from omni_duplex.models.listener import VoiceDetector
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.whisper import Transcriber
 from omni_duplex.models.whisper.decoding import GreedyDecoder
+from omni_duplex.runtime.vad import VoiceDetector
 from tests.support.cascade import shared_cascade, speech
-from tests.support.precedence import record_spareness
+from tests.support.priority import record_priorities
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -74,9 +74,9 @@ class Talk:
 
     async def settle(self):
         """Read until the detector has caught up with what was heard."""
-        while self.conversation._hearing._unscanned_samples:
+        while self.conversation._input._unscanned_samples:
             await asyncio.sleep(0.002)
-            while self.conversation._outbox._outputs:
+            while self.conversation._outputs._outputs:
                 await self.step()
 
     def of(self, kind):
@@ -97,13 +97,13 @@ async def talking(**changes):
 def fed(monkeypatch):
     """The tokens that reach the language model."""
     shared_cascade()
-    tokens, run = [], FeedStage.run
+    tokens, run = [], DecoderStage.run
 
     def spy(stage, items):
         tokens.extend(token for item in items for token in item.tokens)
         return run(stage, items)
 
-    monkeypatch.setattr(FeedStage, "run", spy)
+    monkeypatch.setattr(DecoderStage, "run", spy)
     return tokens
 
 
@@ -211,7 +211,7 @@ async def test_base_reads_its_text_aloud_once_and_only_after_the_first_append(fe
     text = "The weather is **lovely** today. Let us walk to the river."
     async with talking(opening=ReadAloud(text), speaks=True) as talk:
         await talk.conversation._preparing
-        assert not talk.conversation._outbox._outputs
+        assert not talk.conversation._outputs._outputs
         fed.clear()
         talk.hear(silence(RATE // 5))
         assert await talk.answer() == text
@@ -281,7 +281,7 @@ async def test_a_seed_repeats_a_sampled_answer():
     assert answers[0] == answers[1] != answers[2]
 
 
-@pytest.mark.parametrize(("stage", "method"), [(FeedStage, "run"), (Transcriber, "transcribe")])
+@pytest.mark.parametrize(("stage", "method"), [(DecoderStage, "run"), (Transcriber, "transcribe")])
 async def test_a_failed_step_ends_only_that_response(monkeypatch, stage, method):
     def fail(*_):
         raise RuntimeError("secret detail")
@@ -353,16 +353,16 @@ async def test_a_spoken_turn_goes_before_requests_for_speech_and_transcripts(mon
     model, question = shared_cascade(), speech(QUESTION)
     async with talking(speaks=True, turn_detection=None) as talk:
         await talk.conversation._preparing
-        spareness = record_spareness(monkeypatch)
+        in_background = record_priorities(monkeypatch)
         talk.hear(question)
         talk.session.commit_audio()
         talk.session.create_response()
         await talk.next(events.ResponseDone)
-        assert spareness == {False}
+        assert in_background == {False}
     for request in (
         model.transcribe(question, Transcription()),
         anext(model.speak(SpeechRequest(ReadAloud("Hi.")))),
     ):
-        spareness.clear()
+        in_background.clear()
         await request
-        assert spareness == {True}
+        assert in_background == {True}

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from omni_duplex.engine.precedence import spare_work
-from omni_duplex.models.minicpmo import capacity
-from omni_duplex.models.minicpmo.audio_encoder import AudioStream
+from omni_duplex.engine.priority import background_work
+from omni_duplex.models.minicpmo.memory import capacity
+from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream
 from tests.support import minicpmo as traces
 
 pytestmark = [pytest.mark.core_model, pytest.mark.omni]
@@ -21,8 +21,8 @@ def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkey
     idle_ratio = stages.audio.pool.used_ratio
 
     async def listen(reached=None):
-        seat = stages.take_seat()
-        stream = AudioStream(stages.audio, seat.audio)
+        slot = stages.take_slot()
+        stream = AudioStream(stages.audio, slot.audio)
         try:
             for index, second in enumerate(traces.speech().reshape(32, 16000)):
                 if reached and index == 5:
@@ -30,7 +30,7 @@ def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkey
                 embeddings = await stream.encode(stages.scheduler, second, time.monotonic())
                 traces.close_to(embeddings, expected[index], traces.AUDIO)
         finally:
-            stages.leave_seat(seat)
+            stages.release_slot(slot)
 
     async def leave_in_mid_step():
         for _ in range(3):
@@ -51,20 +51,20 @@ def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkey
 async def test_spare_work_leaves_room_on_the_device_for_the_sessions(monkeypatch):
     monkeypatch.setattr(capacity, "_VISITING_AUDIO_CACHES", 3)
     model = await asyncio.to_thread(traces.load_tiny, max_sessions=6, host_cache=True)
-    session, *hasty = (model.stages.take_seat() for _ in range(6))
+    session, *hasty = (model.stages.take_slot() for _ in range(6))
     whole_cache = model.stages.audio.encoder.max_cached
 
-    async def stay(seat):
-        async with seat.audio(0, whole_cache):
+    async def stay(slot):
+        async with slot.audio(0, whole_cache):
             await asyncio.Event().wait()
 
-    with spare_work():
-        stays = [asyncio.create_task(stay(seat)) for seat in hasty]
+    with background_work():
+        stays = [asyncio.create_task(stay(slot)) for slot in hasty]
     await asyncio.sleep(0)
     async with asyncio.timeout(20), session.audio(0, whole_cache) as pages:
         assert len(pages) == model.stages.audio.pool.pages_for(whole_cache)
     for task in stays:
         task.cancel()
     await asyncio.wait(stays)
-    await asyncio.gather(*model.stages._parking._returns)
+    await asyncio.gather(*model.stages._offload._returns)
     model.close()

@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 
 from omni_duplex.core.errors import SetupError
 from omni_duplex.models import load_model
-from omni_duplex.models.minicpmo.capacity import plan_capacity
 from omni_duplex.models.minicpmo.config import read_config
-from omni_duplex.models.minicpmo.hift import Widths
+from omni_duplex.models.minicpmo.memory.capacity import plan_capacity
 from omni_duplex.models.minicpmo.networks import UNUSED_PREFIXES, Networks, Sources, open_sources
-from omni_duplex.models.minicpmo.stages import measure_costs
+from omni_duplex.models.minicpmo.nn.hift import Widths
+from omni_duplex.models.minicpmo.stages.shared import measure_costs
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.platforms.cpu import CpuPlatform
 from tests.support.minicpmo import LAYOUT, TINY

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from omni_duplex.engine.feeding import Embedded, Feed
-from omni_duplex.models.minicpmo import images
+from omni_duplex.engine.decoder_stage import Embedded, ExtendRequest
 from omni_duplex.models.minicpmo import model as loading
-from omni_duplex.models.minicpmo.audio_encoder import AudioStream
-from omni_duplex.models.minicpmo.speaking import Delivery, Turn
-from omni_duplex.models.minicpmo.talker import DRAWS, Cue, Utterance
+from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
+from omni_duplex.models.minicpmo.stages import images
+from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream
+from omni_duplex.models.minicpmo.stages.talker import DRAWS, TalkerInput, TalkerRequest
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.platforms.base import Platform
 from tests.support import minicpmo as traces
@@ -77,10 +77,10 @@ async def on_both(both, session):
 
 async def test_audio_encoder(both):
     async def session(stages, row):
-        seat = stages.take_seat()
-        stream, seconds = AudioStream(stages.audio, seat.audio), traces.speech().reshape(32, -1)
+        slot = stages.take_slot()
+        stream, seconds = AudioStream(stages.audio, slot.audio), traces.speech().reshape(32, -1)
         heard = [await stream.encode(stages.scheduler, s, 0) for s in seconds[6 * row :][: 4 + row]]
-        stages.leave_seat(seat)
+        stages.release_slot(slot)
         return torch.cat(heard)
 
     agree("audio encoder", *await on_both(both, session), BFLOAT16)
@@ -97,13 +97,15 @@ async def test_vision(both):
 
 async def test_thinker(both):
     async def session(stages, row):
-        seat, start, hidden = stages.take_seat(), 0, []
+        slot, start, hidden = stages.take_slot(), 0, []
         for count in (200 + 250 * row, 13, 1, 1, 1):
             ids = np.random.default_rng([row, start]).integers(150_000, size=count).tolist()
-            fed = await stages.thinker.feed(stages.scheduler, Feed(seat.thinker, start, ids), 0)
+            fed = await stages.thinker.feed(
+                stages.scheduler, ExtendRequest(slot.thinker, start, ids), 0
+            )
             hidden.append(fed[-1].hidden[-1])
             start += count
-        stages.leave_seat(seat)
+        stages.release_slot(slot)
         return stages.thinker.vocabulary.head(torch.stack(hidden))
 
     agree("Thinker logits", *await on_both(both, session), BFLOAT16)
@@ -116,14 +118,16 @@ async def test_talker(both):
     hidden = torch.randn(5, 4096, device="cuda").bfloat16()
 
     async def session(row):
-        cues = [Cue(100 + row + at, Embedded(hidden, at)) for at in range(2 + row)]
-        count = len(cues) + DRAWS - 1
+        inputs = [TalkerInput(100 + row + at, Embedded(hidden, at)) for at in range(2 + row)]
+        count = len(inputs) + DRAWS - 1
         pages = [stage.pool.take(count + 1) for stage in (tuned, reference)]
-        utterance = Utterance(pages[0], 0, cues, temperature=0, key=0, blocked_draws=DRAWS)
+        utterance = TalkerRequest(pages[0], 0, inputs, temperature=0, key=0, blocked_draws=DRAWS)
         codes = await both[0].scheduler.submit(tuned, utterance, 0)
-        forced = [replace(cue, hidden=Embedded(hidden.float(), cue.hidden.row)) for cue in cues]
-        forced += map(reference.talker.cue_code, codes[:-1])
-        await traces.talker_pass(both[1], traces.embed_cues(reference.talker, forced), pages[1])
+        forced = [
+            replace(each, hidden=Embedded(hidden.float(), each.hidden.row)) for each in inputs
+        ]
+        forced += map(reference.talker.code_input, codes[:-1])
+        await traces.talker_pass(both[1], traces.embed_inputs(reference.talker, forced), pages[1])
         return [
             stage.pool.layers[-1].values.flatten(0, 1)[stage.pool.slots(held, 0, count)]
             for stage, held in zip((tuned, reference), pages, strict=True)
@@ -138,7 +142,10 @@ async def test_code2wav(both, monkeypatch):
     mels = {id(stages): [] for stages in both}
 
     async def session(stages, row):
-        turn, pieces = Turn(stages.speech, Delivery(await stages.voices.get(None), seed=row)), []
+        turn, pieces = (
+            SpeechStream(stages.speech, SpeechOptions(await stages.voices.get(None), seed=row)),
+            [],
+        )
         await turn.begin(0)
         for index, count in enumerate((25, 25, 25, 5 + 7 * row)):
             codes = np.random.default_rng([row, index]).integers(6561, size=count).tolist()

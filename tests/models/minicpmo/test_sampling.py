@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from omni_duplex.core import settings
-from omni_duplex.engine import draws
-from omni_duplex.models.minicpmo import thinker
-from omni_duplex.models.minicpmo.talker import REPETITION_WINDOW
+from omni_duplex.engine import sampling
+from omni_duplex.models.minicpmo.stages import thinker
+from omni_duplex.models.minicpmo.stages.talker import REPETITION_WINDOW
 from tests.support import minicpmo as traces
 from tests.support.minicpmo import arrays, close_to, record
 
@@ -29,10 +29,10 @@ def test_the_thinkers_two_draws(index, monkeypatch):
     chosen = settings.Sampling(case["temperature"], case["top_k"], case["top_p"])
     history = case["history"][-case["text_repetition_window_size"] :]
     steps = [thinker.next_step(stages.tokens, chosen, history, 1, key=0)]
-    sampling = draws.unpack_steps(torch.from_numpy(draws.pack_steps(steps, 1)), 1, 128)
-    penalty = draws.unpack_factors(torch.from_numpy(draws.pack_factors(steps, 1)))
+    operands = sampling.unpack_steps(torch.from_numpy(sampling.pack_steps(steps, 1)), 1, 128)
+    penalty = sampling.unpack_factors(torch.from_numpy(sampling.pack_factors(steps, 1)))
     sampler = thinker.TwoDraws(platform, stages.tokens, stages.config.vocabulary)
-    sampler(stored[f"thinker{index}.logits"].view(1, -1), sampling._replace(penalty=penalty))
+    sampler(stored[f"thinker{index}.logits"].view(1, -1), operands._replace(penalty=penalty))
     close_to(drawn_from[0], stored[f"thinker{index}.first_probs"], 1e-6)
     close_to(drawn_from[1], stored[f"thinker{index}.second_probs"], 1e-6)
 
@@ -47,13 +47,15 @@ def test_the_listen_scale_acts_on_the_listen_token():
 def test_the_talkers_draw(mode):
     talker, stored = traces.tiny_model().stages.speech.talker.talker, arrays("sampling")
     case, yes = record("sampling")[f"talker_{mode}"], torch.tensor([True])
-    table = torch.from_numpy(draws.pack_steps([draws.Step(case["temperature"])], 1))
+    table = torch.from_numpy(sampling.pack_steps([sampling.SamplingStep(case["temperature"])], 1))
     recent = torch.tensor([case["history"][-REPETITION_WINDOW:]])
     logits = next(
         each for key, each in stored.items() if key.startswith("talker") and "logits" in key
     )
     filters = yes if mode == "ordinary" else None
-    scores = talker.score(logits.view(1, -1), draws.unpack_steps(table, 1, 0), recent, yes, filters)
+    scores = talker.score(
+        logits.view(1, -1), sampling.unpack_steps(table, 1, 0), recent, yes, filters
+    )
     close_to((scores[0] / case["temperature"]).softmax(-1), stored[f"talker_{mode}.probs"], 1e-6)
 
 

@@ -15,7 +15,7 @@ from omni_duplex.audio.resample import resample
 from omni_duplex.models import load_model
 from omni_duplex.models.options import ModelOptions
 from tests.support import minicpmo as traces
-from tests.support.precedence import record_spareness, stop_the_clock
+from tests.support.priority import record_priorities, stop_the_clock
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
 from tests.support.server import serve, wait_until
 
@@ -221,18 +221,18 @@ async def test_input_transcripts_come_from_stt():
 
 async def test_a_session_goes_before_requests_until_it_runs_far_ahead(served, monkeypatch):
     stop_the_clock(monkeypatch)
-    spareness = record_spareness(monkeypatch)
+    in_background = record_priorities(monkeypatch)
     request = {"input": "Hi.", "max_new_tokens": 5, "ref_audio": VOICE_URL}
     assert served.http.post("/v1/audio/speech", json=request).is_success
-    assert spareness == {True}
-    spareness.clear()
+    assert in_background == {True}
+    in_background.clear()
     async with duplex_client(served, extra_body={"auto_response": False}) as client:
         for seconds, expected in (20, {False}), (20, {False, True}), (2, {True}):
             await client.append(bytes(seconds * 32_000))
             for _ in range(seconds):
                 await client.next("duplex.unit")
-            assert spareness == expected
-            spareness.clear()
+            assert in_background == expected
+            in_background.clear()
 
 
 async def test_a_transcription_takes_no_turn_inside_a_unit(monkeypatch):

@@ -12,11 +12,12 @@ from omni_duplex.core import outputs
 from omni_duplex.core.errors import SpeechCutShort
 from omni_duplex.core.model import ResponseRequest, SpeechRequest
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
-from omni_duplex.models.minicpmo import speaking, voices
-from omni_duplex.models.minicpmo.code2wav import Chunk
-from omni_duplex.models.minicpmo.speech_memory import Rank
+from omni_duplex.models.minicpmo.memory.speech_memory import Rank
+from omni_duplex.models.minicpmo.session import speech_stream
+from omni_duplex.models.minicpmo.stages import voices
+from omni_duplex.models.minicpmo.stages.code2wav import Chunk
 from tests.support import minicpmo as traces
-from tests.support.precedence import record_spareness
+from tests.support.priority import record_priorities
 from tests.support.units import duplex, opened, unit, until
 
 pytestmark = [pytest.mark.core_model, pytest.mark.omni]
@@ -86,16 +87,16 @@ async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
 async def test_a_flood_of_text_to_speech_leaves_a_session_its_turn_and_its_voice(model):
     memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
     async with opened(model, in_a_voice_of_its_own("kept")) as talk:
-        *granted, waiting = claim_all(memory, voice, Rank.SPARE_READING, 32)
+        *granted, waiting = claim_all(memory, voice, Rank.BACKGROUND_TTS, 32)
         assert len(granted) > 1
         assert "kept" in memory._voices
         assert len(audio_in(await unit(talk)))
-        assert not any(claim.result().was_taken for claim in granted)
+        assert not any(claim.result().preempted for claim in granted)
         for claim in waiting, *granted:
             memory.release(claim)
 
 
-@pytest.mark.parametrize("rank", [Rank.SESSION_READING, Rank.SPARE_READING])
+@pytest.mark.parametrize("rank", [Rank.SESSION_TTS, Rank.BACKGROUND_TTS])
 @pytest.mark.parametrize("talker_tokens", [32, 2000])
 async def test_sessions_do_not_wait_for_readers_that_came_first(model, rank, talker_tokens):
     memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
@@ -104,7 +105,7 @@ async def test_sessions_do_not_wait_for_readers_that_came_first(model, rank, tal
         for index in range(SESSIONS):
             talk = await stack.enter_async_context(opened(model, in_a_voice_of_its_own(str(index))))
             assert len(audio_in(await unit(talk)))
-    assert not stalled[0].result().was_taken
+    assert not stalled[0].result().preempted
     for claim in reversed(stalled):
         memory.release(claim)
 
@@ -112,12 +113,12 @@ async def test_sessions_do_not_wait_for_readers_that_came_first(model, rank, tal
 async def test_a_growing_turn_takes_a_readers_pages_but_no_other_turns(model):
     memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
     half = memory._talker.page_count * memory._talker.page_size // 2
-    claims = [memory.claim(voice, Rank.SPARE_READING, half), *map(memory.claim, [voice] * 2)]
+    claims = [memory.claim(voice, Rank.BACKGROUND_TTS, half), *map(memory.claim, [voice] * 2)]
     reader, first, second = (claim.result() for claim in claims)
     assert memory.grow_talker(first, half)
-    assert reader.was_taken
+    assert reader.preempted
     assert not memory.grow_talker(second, half)
-    assert not first.was_taken
+    assert not first.preempted
     for claim in claims:
         memory.release(claim)
 
@@ -125,7 +126,7 @@ async def test_a_growing_turn_takes_a_readers_pages_but_no_other_turns(model):
 async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(model, monkeypatch):
     memory, chance, losses = model.stages.speech.memory, random.Random(0), 0
     undisturbed = await read_through(model)
-    monkeypatch.setattr(speaking, "MAX_CUES", 40)
+    monkeypatch.setattr(speech_stream, "MAX_INPUTS", 40)
     submit = model.stages.scheduler.submit
 
     def spoil_the_talkers_cache():
@@ -134,7 +135,7 @@ async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(model,
 
     def take_it_and_spoil_it():
         nonlocal losses
-        if memory._take_from_below(Rank.DUPLEX):
+        if memory._preempt_below(Rank.DUPLEX):
             losses += 1
             model.stages.scheduler.call_now(spoil_the_talkers_cache)
 
@@ -172,7 +173,7 @@ async def test_a_reader_that_is_cancelled_as_it_loses_its_memory_ends(model):
     memory = model.stages.speech.memory
     reading = asyncio.create_task(read_through(model))
     await until_in_use(memory)
-    assert memory._take_from_below(Rank.DUPLEX)
+    assert memory._preempt_below(Rank.DUPLEX)
     reading.cancel()
     with pytest.raises(asyncio.CancelledError):
         await reading
@@ -180,12 +181,12 @@ async def test_a_reader_that_is_cancelled_as_it_loses_its_memory_ends(model):
 
 async def test_a_sessions_text_is_read_before_spare_text(model, monkeypatch):
     memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
-    stalled = claim_all(memory, voice, Rank.SPARE_READING, 32)
+    stalled = claim_all(memory, voice, Rank.BACKGROUND_TTS, 32)
     settings = duplex(speaks=True)
-    async with opened(model, settings) as talk, model.stages.spare_reading.lock:
-        spareness = record_spareness(monkeypatch)
+    async with opened(model, settings) as talk, model.stages.background_tts.lock:
+        in_background = record_priorities(monkeypatch)
         talk.respond(ResponseRequest("read", settings, (), True, to_read=ReadAloud("Hi")))
         assert len(audio_in(await until(talk, outputs.Audio)))
-    assert spareness == {False}
+    assert in_background == {False}
     for claim in reversed(stalled):
         memory.release(claim)

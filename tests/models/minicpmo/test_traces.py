@@ -11,13 +11,14 @@ import torch
 
 from omni_duplex.core.model import SpeechRequest
 from omni_duplex.core.settings import ReadAloud, Voice
-from omni_duplex.engine.feeding import Embedded, Feed
-from omni_duplex.models.minicpmo import images, spectra
-from omni_duplex.models.minicpmo.audio_encoder import AudioStream, streaming_mel
-from omni_duplex.models.minicpmo.code2wav import CARRIED_SAMPLES, Chunk
-from omni_duplex.models.minicpmo.flow_cache import FlowCache
-from omni_duplex.models.minicpmo.speaking import Delivery, Turn
-from omni_duplex.models.minicpmo.talker import DRAWS, Cue, Utterance
+from omni_duplex.engine.decoder_stage import Embedded, ExtendRequest
+from omni_duplex.models.minicpmo.memory.flow_cache import FlowCache
+from omni_duplex.models.minicpmo.nn import spectra
+from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
+from omni_duplex.models.minicpmo.stages import images
+from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream, streaming_mel
+from omni_duplex.models.minicpmo.stages.code2wav import OVERLAP_SAMPLES, Chunk
+from omni_duplex.models.minicpmo.stages.talker import DRAWS, TalkerInput, TalkerRequest
 from tests.support import minicpmo as traces
 from tests.support.minicpmo import arrays, close_to, of_kind, record, spy
 
@@ -70,8 +71,8 @@ async def test_all_duplex_runs_in_one_batch_joining_and_leaving(model):
 
 async def test_streaming_audio(model):
     stages, stored, log = model.stages, arrays("audio"), traces.watch()
-    seat = stages.take_seat()
-    stream = AudioStream(stages.audio, seat.audio)
+    slot = stages.take_slot()
+    stream = AudioStream(stages.audio, slot.audio)
     for index, second in enumerate(traces.speech().reshape(32, 16000)):
         embeddings = await stream.encode(stages.scheduler, second, time.monotonic())
         item = log[-1][0]
@@ -80,7 +81,7 @@ async def test_streaming_audio(model):
         close_to(mel[:, 0 if index else 2 :], stored[f"u{index:02}.mel"], traces.MEL)
         close_to(embeddings, stored["embeds"][index], traces.AUDIO)
         assert stream.cached == stored["encoder_kv_length"][index]
-    stages.leave_seat(seat)
+    stages.release_slot(slot)
 
 
 async def test_the_voice_prompt(model):
@@ -122,7 +123,7 @@ def test_slice_geometry(model):
 
 async def begin_turn(stages, talker_tokens=128):
     voice = await stages.voices.get(await traces.traced_voice(stages))
-    turn = Turn(stages.speech, Delivery(voice, temperature=0), talker_tokens)
+    turn = SpeechStream(stages.speech, SpeechOptions(voice, temperature=0), talker_tokens)
     await turn.begin(0)
     return turn
 
@@ -142,7 +143,7 @@ async def test_code2wav_chunk_by_chunk(model, monkeypatch):
             heard = torch.cat([heard[-8:], mel]) if call_index else mel
             pitch = hift.pitch_hz(heard[None], torch.tensor([len(heard)], device=mel.device))
             close_to(pitch[0], stored[f"{key}.f0"], traces.PITCH)
-            zeros = CARRIED_SAMPLES * (call_index == 0 and not call["last"])
+            zeros = OVERLAP_SAMPLES * (call_index == 0 and not call["last"])
             close_to(samples, stored[f"{key}.waveform"][zeros:], traces.WAVEFORM)
             assert len(turn._cache.dit) == call["dit_cache_frames"]
             assert len(turn._cache.mel) == call["conformer_cache_frames"]
@@ -154,9 +155,9 @@ async def test_code2wav_in_one_unchunked_pass(model):
     stage, turn = stages.speech.code2wav, await begin_turn(stages)
     codes = voice["prompt_tokens"].tolist() + record("code2wav")["whole_utterance_codes"]
     slots = stages.speech.memory._slots.take(2 * len(codes))
-    carried = stage._nothing_carried._replace(speaker=turn._carried.speaker)
-    chunk = Chunk(codes, FlowCache.empty(), FlowCache(slots[: len(codes)], slots, slots), carried)
-    known = torch.cat([voice["prompt_mel"], torch.zeros(60, 80)])[None].to(carried.speaker)
+    state = stage._initial_state._replace(speaker=turn._state.speaker)
+    chunk = Chunk(codes, FlowCache.empty(), FlowCache(slots[: len(codes)], slots, slots), state)
+    known = torch.cat([voice["prompt_mel"], torch.zeros(60, 80)])[None].to(state.speaker)
     mel, _ = await stages.scheduler.call(partial(stage._flow, [chunk], 1, len(codes), 0, known), 0)
     stages.speech.memory._slots.give_back(slots)
     turn.close()
@@ -213,7 +214,7 @@ async def test_reading_aloud(model, case):
     request = SpeechRequest(ReadAloud(given["text"]), voice, traces.GREEDY)
     samples = np.concatenate([chunk.samples async for chunk in model.speak(request)])
 
-    feeds, unknown = of_kind(log, Feed), stages.tokens.id("<unk>")
+    feeds, unknown = of_kind(log, ExtendRequest), stages.tokens.id("<unk>")
     prompt = traces.plain_ids(token for feed, _ in feeds for token in feed.tokens)
     assert prompt == [-1 if id_ == unknown else id_ for id_ in given["prompt_ids"][:end]]
     hidden = torch.cat([fed.hidden for _, fed in feeds])
@@ -224,8 +225,8 @@ async def test_reading_aloud(model, case):
 
 async def check_reading(stages, case, log):
     talker, codes, stored = stages.speech.talker.talker, record("tts")[case]["codes"], arrays("tts")
-    utterances, condition = of_kind(log, Utterance), stored[f"{case}.talker_condition"]
-    close_to(traces.embed_cues(talker, utterances[0][0].cues), condition, traces.CONDITION)
+    utterances, condition = of_kind(log, TalkerRequest), stored[f"{case}.talker_condition"]
+    close_to(traces.embed_inputs(talker, utterances[0][0].inputs), condition, traces.CONDITION)
     drawn = [code for _, some in utterances for code in some]
     assert drawn[: len(codes) + 1] == [*codes, talker.end_code]
     hidden = await talker_states(stages, torch.cat([condition, code_rows(talker, codes)]))
@@ -237,7 +238,7 @@ async def test_an_answer_that_the_thinker_writes_itself(model):
     stages, given, stored = model.stages, record("tts")["generated"], arrays("tts")
     reference, unknown = iter((await stages.voices.get(None)).reference), stages.tokens.id("<unk>")
     tokens = [next(reference) if id_ == unknown else id_ for id_ in given["prompt_ids"]]
-    feed = Feed(stages.spare_reading.pages, 0, tokens + given["generated_ids"][:-1])
+    feed = ExtendRequest(stages.background_tts.pages, 0, tokens + given["generated_ids"][:-1])
     hidden = torch.cat([fed.hidden for fed in await stages.thinker.feed(stages.scheduler, feed, 0)])
     logits = stages.thinker.vocabulary.head(hidden[len(tokens) - 1 :])
     close_to(logits[0], stored["generated.first_logits"], traces.LOGITS)
@@ -245,7 +246,10 @@ async def test_an_answer_that_the_thinker_writes_itself(model):
     close_to(hidden[slice(*given["span"])], stored["generated.thinker_hidden"], traces.HIDDEN)
 
     spoken = zip(given["span_ids"], range(*given["span"]), strict=True)
-    words, turn = [Cue(id_, Embedded(hidden, row)) for id_, row in spoken], await begin_turn(stages)
+    words, turn = (
+        [TalkerInput(id_, Embedded(hidden, row)) for id_, row in spoken],
+        await begin_turn(stages),
+    )
     log = traces.watch()
     while len(await turn.read_on(words, 0)) == DRAWS:
         pass

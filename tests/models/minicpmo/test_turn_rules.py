@@ -24,9 +24,9 @@ from omni_duplex.core.settings import (
     Voice,
 )
 from omni_duplex.core.turns import Phase
-from omni_duplex.engine.feeding import Feed
-from omni_duplex.models.minicpmo import conversation, reading
-from omni_duplex.models.minicpmo.talker import Utterance
+from omni_duplex.engine.decoder_stage import ExtendRequest
+from omni_duplex.models.minicpmo.session import conversation, tts
+from omni_duplex.models.minicpmo.stages.talker import TalkerRequest
 from tests.support import minicpmo as traces
 from tests.support.units import duplex, opened, unit, until
 
@@ -164,14 +164,14 @@ async def test_forced_listening_closes_an_open_turn_and_resets_the_talker(model,
             tokens.unit_end,
         ]
         await unit(talk)
-    assert [item.start for item, _ in traces.of_kind(log, Utterance)] == [0, 0]
+    assert [item.start for item, _ in traces.of_kind(log, TalkerRequest)] == [0, 0]
 
 
 async def test_closing_tokens_ride_in_the_next_units_prefill(model, tokens):
     log = traces.watch()
     async with opened(model, duplex(silence_gate=False)) as talk:
         assert await pattern(talk, 2) == "LL"
-    _prompt, _first, (second, _) = traces.of_kind(log, Feed)
+    _prompt, _first, (second, _) = traces.of_kind(log, ExtendRequest)
     assert list(second.tokens[:3]) == [tokens.listen, tokens.unit_end, tokens.unit]
 
 
@@ -197,9 +197,9 @@ async def test_a_long_turn_restarts_the_talker_from_its_last_unit(
     log = traces.watch()
     async with opened(model, duplex(speaks=True, silence_gate=False)) as talk:
         assert await pattern(talk, 4) == "ssss"
-    said = [item for item, _ in traces.of_kind(log, Utterance)]
-    assert all(item.start + len(item.cues) + 26 <= 70 for item in said)
-    assert (said[-1].start, len(said[-1].cues)) == (0, 2 + 25 + 2)
+    said = [item for item, _ in traces.of_kind(log, TalkerRequest)]
+    assert all(item.start + len(item.inputs) + 26 <= 70 for item in said)
+    assert (said[-1].start, len(said[-1].inputs)) == (0, 2 + 25 + 2)
 
 
 async def test_a_full_server_refuses_newcomers_until_a_session_leaves(model, monkeypatch):
@@ -244,7 +244,7 @@ async def test_text_that_cannot_fit_is_refused_by_name(model):
 
 
 async def test_runaway_speech_is_stopped_by_a_budget_tied_to_its_text(model, monkeypatch):
-    monkeypatch.setattr(reading, "_BUDGET_GRACE_S", 1)
+    monkeypatch.setattr(tts, "_BUDGET_GRACE_S", 1)
     chunks = []
     with pytest.raises(SpeechCutShort):  # the end code is blocked for two seconds
         async for chunk in model.speak(SpeechRequest(ReadAloud("Hi"), sampling=Sampling(seed=1))):
@@ -254,8 +254,8 @@ async def test_runaway_speech_is_stopped_by_a_budget_tied_to_its_text(model, mon
 
 @pytest.mark.parametrize("text", ["One sentence here. " * 90, "字" * 900, "word " * 500])
 def test_long_text_is_read_in_passages_that_fit_and_lose_nothing(text):
-    passages = reading.cut_passages(text)
-    assert all(len(each.encode()) <= reading.MAX_PASSAGE_BYTES for each in passages)
+    passages = tts.cut_passages(text)
+    assert all(len(each.encode()) <= tts.MAX_PASSAGE_BYTES for each in passages)
     assert "".join(passages).replace(" ", "") == text.replace(" ", "")
 
 

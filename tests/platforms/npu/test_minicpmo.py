@@ -12,10 +12,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from omni_duplex.core.settings import Duplex, Script, Settings, Voice
-from omni_duplex.engine.feeding import Feed
+from omni_duplex.engine.decoder_stage import ExtendRequest
 from omni_duplex.models.minicpmo.config import read_config
-from omni_duplex.models.minicpmo.dialogue import Dialogue, Unit
 from omni_duplex.models.minicpmo.model import MiniCpm
+from omni_duplex.models.minicpmo.session.dialogue import Dialogue, Unit
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.platforms.npu import NpuPlatform
 from tests.platforms.npu.emulated_card import ATTENTION, Graph
@@ -98,14 +98,14 @@ async def converse(stages):
     script = Script(listen_units=1, speak_units=2)
     settings = Settings(voice=Voice(reference=stages.voices.default), duplex=Duplex(script=script))
     dialogue, states, submit = (
-        Dialogue(stages, stages.take_seat(), settings),
+        Dialogue(stages, stages.take_slot(), settings),
         [],
         stages.scheduler.submit,
     )
 
     async def watching_submit(stage, item, deadline_s):
         result = await submit(stage, item, deadline_s)
-        if isinstance(item, Feed):
+        if isinstance(item, ExtendRequest):
             states.append(result.hidden)
         return result
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from omni_duplex.core.errors import SetupError
+from omni_duplex.engine.cache.kv_cache import BatchShape, CacheShape, PagePool, Row
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.pages import BatchShape, CacheShape, PagePool, Row
 from omni_duplex.platforms import select_platform, survey
 from omni_duplex.platforms.conformance import CHECKS
 from omni_duplex.platforms.operands import Sampling
@@ -61,7 +61,7 @@ def attend_to_batches(platform, head_size, page_size, causal):
     outputs = []
     for batch in ([(0, 5)], [(200, 3), (0, 9), (127, 4)], [(130, 1), (17, 7)]):
         rows = [Row(held, *each) for held, each in zip(pages, batch, strict=False)]
-        layout = pool.lay_out(rows, BatchShape(4, 16, 16, len(pages[0])), causal=causal)
+        layout = pool.batch_metadata(rows, BatchShape(4, 16, 16, len(pages[0])), causal=causal)
         queries = torch.randn(16, 4, head_size).to(platform.device, platform.dtype)
         outputs.append(graphs.run(attend, queries, layout)[0][: sum(row.count for row in rows)])
     return torch.cat(outputs).float().cpu()
@@ -93,7 +93,7 @@ def test_rows_may_share_all_their_pages():
             half.flatten(0, 1)[platform.page_size :] = torch.randn(256, 2, 64)
         pages = pool.take(256)
         rows = [Row(pages, start, 50) for start in range(0, 250, 50)]
-        layout = pool.lay_out(rows, BatchShape(5, 250, 50, len(pages)), causal=False)
+        layout = pool.batch_metadata(rows, BatchShape(5, 250, 50, len(pages)), causal=False)
         queries = torch.randn(250, 2, 64).half().to(platform.device)
         plan = Graphs(platform).plan(layout)
         return platform.paged_attention(queries, pool.layers[0], plan).cpu()
@@ -106,7 +106,7 @@ def test_a_graph_over_two_plans_is_refused():
     platform = select_platform("npu", graphs=True)
     pool = PagePool(CacheShape(1, 1, 64, platform.dtype), 128, platform)
     pages, shape = pool.take(128), BatchShape(1, 1, 1, 1)
-    layouts = [pool.lay_out([Row(pages, start, 1)], shape, causal=True) for start in (3, 4)]
+    layouts = [pool.batch_metadata([Row(pages, start, 1)], shape, causal=True) for start in (3, 4)]
 
     def attend(queries, *plans):
         return [platform.paged_attention(queries, pool.layers[0], plan) for plan in plans]

@@ -1,0 +1,1 @@
+"""Key/value caches: paged on the device, or offloaded to the host."""

@@ -1,0 +1,100 @@
+"""Caches that wait in pinned host memory, and come to the device only for their own step.
+
+It suits a cache that is read once a second. The copies run on a thread and a queue of their own,
+beside the batches, in the order asked for; so no page is written before it has been read out.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from omni_duplex.engine.cache.kv_cache import Ints, PagePool
+from omni_duplex.engine.priority import BackgroundLimit
+from omni_duplex.engine.scheduler import Scheduler
+
+_BLOCK_BYTES = 1 << 30  # torch rounds each pinned allocation up to a power of two
+_BACKGROUND_SWAPS = 2  # they are rationed, so they stay long
+
+
+@dataclass
+class HostCache:
+    pages: Sequence[Tensor]  # on the host, in order
+    saving: Future[None] | None = None
+
+
+class KvOffload:
+    def __init__(self, scheduler: Scheduler, pool: PagePool, caches: int, tokens: int) -> None:
+        self._scheduler = scheduler
+        self._platform = platform = scheduler.platform
+        self._pool = pool
+        self._copier = ThreadPoolExecutor(1, "parking", initializer=platform.bind_thread)
+        self._has_room = asyncio.Condition()
+        self._background_swaps = BackgroundLimit(_BACKGROUND_SWAPS)
+        self._returns: set[asyncio.Task[None]] = set()
+        self._free: list[Sequence[Tensor]] = []
+        page, page_count = pool.whole_pages[0], pool.pages_for(tokens)
+        while missing := caches - len(self._free):
+            count = min(max(_BLOCK_BYTES // (page_count * page.nbytes), 1), missing)
+            block = platform.pinned((count, page_count, *page.shape), page.dtype)
+            self._free += [cache.unbind() for cache in block]
+
+    def take(self) -> HostCache:
+        return HostCache(self._free.pop())
+
+    def give_back(self, host_cache: HostCache) -> None:
+        self._free.append(host_cache.pages)
+
+    @asynccontextmanager
+    async def swap_in(self, host_cache: HostCache, cached: int, added: int) -> AsyncIterator[Ints]:
+        """Pages that hold the `cached` tokens. The caller's step adds more, and waits for it."""
+        async with (
+            self._background_swaps.place(),
+            self._swap_in(host_cache, cached, added) as pages,
+        ):
+            yield pages
+
+    def close(self) -> None:
+        self._copier.shutdown(cancel_futures=True)
+
+    @asynccontextmanager
+    async def _swap_in(self, host_cache: HostCache, cached: int, added: int) -> AsyncIterator[Ints]:
+        pool = self._pool
+        async with self._has_room:
+            await self._has_room.wait_for(lambda: pool.has_room(cached + added))
+            pages = pool.take(cached + added)
+        on_device = [pool.whole_pages[page] for page in pages.tolist()]
+        try:
+            # Even with nothing to load: the pages' last visitor may not have been saved yet.
+            held = on_device[: pool.pages_for(cached)]
+            await asyncio.wrap_future(self._copier.submit(self._load, host_cache, held))
+            yield pages
+        except BaseException:
+            task = asyncio.create_task(self._return_when_idle(pages))
+            self._returns.add(task)
+            task.add_done_callback(self._returns.discard)
+            raise
+        changed = slice(cached // pool.page_size, len(pages))
+        saved = host_cache.pages[changed], on_device[changed]
+        host_cache.saving = self._copier.submit(self._platform.copy_aside, *saved, wait=False)
+        await self._return(pages)
+
+    def _load(self, host_cache: HostCache, targets: Sequence[Tensor]) -> None:
+        if host_cache.saving:
+            host_cache.saving.result()  # long done; this raises if it failed
+        self._platform.copy_aside(targets, host_cache.pages[: len(targets)], wait=True)
+
+    async def _return_when_idle(self, pages: Ints) -> None:
+        """An abandoned step may still be writing to them."""
+        try:
+            await self._scheduler.call(self._platform.synchronize, 0)
+        finally:
+            await self._return(pages)
+
+    async def _return(self, pages: Ints) -> None:
+        self._pool.give_back(pages)
+        async with self._has_room:
+            self._has_room.notify_all()

@@ -1,0 +1,195 @@
+"""The stage that feeds tokens and embeddings to a decoder and proposes each row's next token.
+
+Prefill chunks and single decode steps of different sessions share a batch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_duplex.engine import sampling
+from omni_duplex.engine.cache.kv_cache import BatchShape, Ints, PagePool, Row
+from omni_duplex.engine.graphs import Graphs
+from omni_duplex.engine.layers.decoder import Decoder, Vocabulary
+from omni_duplex.engine.sampling import SamplingStep
+from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.operands import AttentionPlan, Sampling
+
+_TOKEN_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
+_PREFILL_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64)
+_MOST_STEPS = 2
+
+
+class Embedded(NamedTuple):
+    """Stands in a token list for one row of a tensor [N, C] of embeddings."""
+
+    rows: Tensor
+    row: int
+
+
+Token = int | Embedded
+
+
+def embedded(rows: Tensor) -> list[Token]:
+    return [Embedded(rows, row) for row in range(len(rows))]
+
+
+def copy_rows(batch: Tensor) -> Sequence[Tensor]:
+    """Each row on its own: a session keeps its rows for minutes, and a view keeps the batch."""
+    return cast(Callable[[Tensor], Sequence[Tensor]], torch.unbind_copy)(batch)
+
+
+def look_up(platform: Platform, table: Tensor, tokens: Sequence[Token], padded: int) -> Tensor:
+    """[padded, C]: rows of `table` for ids, and the given rows for the rest."""
+    ids = np.zeros(padded, np.int64)
+    places: list[int] = []
+    runs: list[tuple[Tensor, int, int]] = []  # consecutive rows of one tensor
+    for place, token in enumerate(tokens):
+        if isinstance(token, int):
+            ids[place] = token
+            continue
+        places.append(place)
+        if runs and runs[-1][0] is token.rows and runs[-1][2] == token.row:
+            runs[-1] = (token.rows, runs[-1][1], token.row + 1)
+        else:
+            runs.append((token.rows, token.row, token.row + 1))
+    indexes = platform.upload(np.concatenate([ids, np.array(places, np.int64)]))
+    embeddings = table.index_select(0, indexes[:padded])
+    if runs:
+        # Even a slice gives up the GIL, and most runs are a whole tensor.
+        given = torch.cat(
+            [rows if end - at == len(rows) else rows[at:end] for rows, at, end in runs]
+        )
+        embeddings.index_copy_(0, indexes[padded:], given)
+    return embeddings
+
+
+@dataclass(frozen=True)
+class ExtendRequest:
+    pages: Ints
+    start: int
+    tokens: Sequence[Token]
+    # How to sample after each of the last tokens: none, one, or two if the last is a guess.
+    steps: Sequence[SamplingStep] = ()
+
+
+class ExtendResult(NamedTuple):
+    hidden: Tensor  # [tokens, C], after the final norm
+    proposals: Sequence[int]  # one for each step
+
+
+class DecoderStage(Stage[ExtendRequest, ExtendResult]):
+    def __init__(
+        self,
+        name: str,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        pool: PagePool,
+        *,
+        max_rows: int,
+        max_context: int,
+        depth: int = 0,
+        sample: Callable[[Tensor, Sampling], Tensor] | None = None,
+    ) -> None:
+        self.name = name
+        self.depth = depth
+        self.max_rows = min(max_rows, _PREFILL_ROW_BUCKETS[-1])
+        self.decoder = decoder
+        self.vocabulary = vocabulary
+        self.pool = pool
+        self._platform = decoder.platform
+        self._max_pages = pool.pages_for(max_context)
+        self._sample = sample or self._platform.sample
+        self._graphs = Graphs(self._platform)
+
+    async def feed(
+        self, scheduler: Scheduler, feed: ExtendRequest, deadline_s: float
+    ) -> list[ExtendResult]:
+        """Submit `feed` in chunks, so that a long prompt lets more urgent work in between."""
+        results, count, start = [], len(feed.tokens), 0
+        # Cut from the end, so that the last chunk holds every token that has a step.
+        for end in reversed(range(count, 0, -self._platform.max_batch_tokens)):
+            steps = feed.steps if end == count else ()
+            chunk = ExtendRequest(feed.pages, feed.start + start, feed.tokens[start:end], steps)
+            results.append(await scheduler.submit(self, chunk, deadline_s))
+            start = end
+        return results
+
+    def move(self, pages: Ints, source: int, target: int, count: int) -> None:
+        """Shift `count` cached tokens of one sequence. For the device's thread."""
+        sources, targets = (
+            self._platform.upload(self.pool.slots(pages, start, count))
+            for start in (source, target)
+        )
+        self.decoder.move(self.pool.layers, sources, targets, target - source)
+
+    def fits(self, batch: Sequence[ExtendRequest], item: ExtendRequest) -> bool:
+        tokens = sum(len(each.tokens) for each in batch) + len(item.tokens)
+        return tokens <= self._platform.max_batch_tokens
+
+    def run(self, items: Sequence[ExtendRequest]) -> Sequence[ExtendResult]:
+        counts = [len(item.tokens) for item in items]
+        if max(counts) == 1:
+            rows = self._graphs.pad(len(items))
+            shape = BatchShape(rows, rows, 1, self._max_pages)
+        else:
+            rows = self._graphs.pad(len(items), _PREFILL_ROW_BUCKETS)
+            tokens = self._graphs.pad(max(sum(counts), rows), _TOKEN_BUCKETS)
+            shape = BatchShape(rows, tokens, tokens, self._max_pages)
+        hidden, picked = self._decode(items, shape)
+        steps = [step for item in items for step in item.steps]
+        proposed = self._propose(picked[: self._graphs.pad(len(steps))], steps) if steps else None
+        rows_hidden = torch.split(hidden[: sum(counts)], counts)  # while the device works
+        proposals = iter([] if proposed is None else proposed.tolist())
+        return [
+            ExtendResult(each, [next(proposals) for _ in item.steps])
+            for item, each in zip(items, rows_hidden, strict=True)
+        ]
+
+    def warm_up(self) -> None:
+        """Capture every shape. The rows are all padding, so no session's pages are touched."""
+        most_tokens = self._platform.max_batch_tokens
+        for tokens in self._graphs.sizes_to_warm(most_tokens, _TOKEN_BUCKETS):
+            for rows in self._graphs.sizes_to_warm(self.max_rows, _PREFILL_ROW_BUCKETS):
+                if rows <= tokens:
+                    self._decode([], BatchShape(rows, tokens, tokens, self._max_pages))
+        for rows in self._graphs.sizes_to_warm(self.max_rows):
+            self._decode([], BatchShape(rows, rows, 1, self._max_pages))
+        for rows in self._graphs.sizes_to_warm(_MOST_STEPS * self.max_rows):
+            hidden = self.vocabulary.table.new_zeros(rows, self.decoder.config.width)
+            for step in (SamplingStep(), SamplingStep(temperature=1, top_k=1)):
+                self._propose(hidden, [step])
+
+    def _decode(self, items: Sequence[ExtendRequest], shape: BatchShape) -> Sequence[Tensor]:
+        """Hidden states: of every token, and of those that are to be sampled after."""
+        rows = [Row(item.pages, item.start, len(item.tokens)) for item in items]
+        metadata = self.pool.batch_metadata(rows, shape, causal=True)
+        ends = zip(items, metadata.query_starts[1:].tolist(), strict=False)
+        places = [place for item, end in ends for place in range(end - len(item.steps), end)]
+        picks = np.zeros(_MOST_STEPS * shape.rows, np.int32)
+        picks[: len(places)] = places
+        tokens = [token for item in items for token in item.tokens]
+        embeddings = look_up(self._platform, self.vocabulary.table, tokens, shape.tokens)
+        return self._graphs.run(self._forward, embeddings, metadata, picks)
+
+    def _forward(self, embeddings: Tensor, plan: AttentionPlan, picks: Tensor) -> Sequence[Tensor]:
+        hidden = self.decoder(embeddings, self.pool.layers, plan)
+        return hidden, hidden.index_select(0, picks)
+
+    def _propose(self, hidden: Tensor, steps: Sequence[SamplingStep]) -> Tensor:
+        rows = len(hidden)
+        tables = sampling.pack_steps(steps, rows), sampling.pack_factors(steps, rows)
+        candidates = sampling.count_candidates(steps, self.vocabulary.size)
+        return self._graphs.run(self._choose, hidden, *tables, candidates)[0]
+
+    def _choose(
+        self, hidden: Tensor, steps: Tensor, factors: Tensor, candidates: int
+    ) -> Sequence[Tensor]:
+        operands = sampling.unpack_steps(steps, len(hidden), candidates)
+        operands = operands._replace(penalty=sampling.unpack_factors(factors))
+        return [self._sample(self.vocabulary.head(hidden), operands)]

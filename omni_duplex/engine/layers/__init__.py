@@ -1,0 +1,1 @@
+"""Network layers that model families share."""

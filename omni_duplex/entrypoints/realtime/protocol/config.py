@@ -1,0 +1,276 @@
+"""A session's configuration: read from a client's JSON, and turned into core's Settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from omni_duplex.core import settings as core
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
+from omni_duplex.entrypoints.errors import invalid_field
+from omni_duplex.entrypoints.realtime.audio import WireFormat
+from omni_duplex.entrypoints.realtime.protocol.dialect import (
+    FOREIGN,
+    READ,
+    RESPONSE_OVERRIDES,
+    Dialect,
+    Places,
+)
+from omni_duplex.entrypoints.realtime.protocol.options import Detection, InputTranscription, Options
+from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.speech.names import resolve_voice
+from omni_duplex.runtime.decoding import decode_reference
+
+_MERGED = ("turn_detection", "transcription", "script")
+_LANGUAGE_UNSET = {"language": None, "languages": None}  # either replaces the other
+_WINDOW_PREFIXES = ("sliding_window", "basic_window", "context_")
+_SILENCE_MS_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
+
+
+@dataclass(frozen=True)
+class Config:
+    """Immutable, so a refused update changes nothing."""
+
+    service: Service
+    dialect: Dialect
+    options: Options
+    voice_name: str | None = None  # the model's own name for `options.voice`
+    reference: core.ReferenceClip | None = None
+
+    @classmethod
+    def default(cls, service: Service, dialect: Dialect, model_name: str | None) -> "Config":
+        detection = None if dialect is Dialect.DUPLEX else Detection()
+        name = (model_name or service.model.name)[:256]
+        return cls(service, dialect, Options(model=name, turn_detection=detection))
+
+    async def updated(self, session: Mapping[str, Any]) -> "Config":
+        changes = self._find(session, "session")
+        config = self._changed(changes)
+        if "ref_audio" not in changes:
+            return config
+        data_url = config.options.ref_audio
+        return replace(
+            config,
+            options=config.options.model_copy(update={"ref_audio": None}),
+            reference=await decode_reference(data_url) if data_url else None,
+        )
+
+    def for_response(self, response: Mapping[str, Any]) -> "Config":
+        found = self._find(response, "response").items()
+        return self._changed(
+            {name: at for name, at in found if name in RESPONSE_OVERRIDES and at[1] is not None}
+        )
+
+    @cached_property
+    def input_format(self) -> WireFormat:
+        chosen = self.options.input_format
+        default_hz = INPUT_RATE_HZ if self.dialect is Dialect.DUPLEX else OUTPUT_RATE_HZ
+        return WireFormat.of(
+            chosen.encoding, self.options.input_rate_hz or chosen.rate or default_hz
+        )
+
+    @cached_property
+    def output_format(self) -> WireFormat:
+        chosen = self.options.output_format
+        rate_hz = self.options.output_rate_hz or chosen.rate or OUTPUT_RATE_HZ
+        return WireFormat.of(chosen.encoding, rate_hz)
+
+    @property
+    def idle_timeout_s(self) -> float:
+        limit_s = self.service.limits.idle_timeout_s
+        return min(self.options.idle_timeout_s or limit_s, limit_s)
+
+    @property
+    def leaves_turns_to_model(self) -> bool:
+        options = self.options
+        return (
+            self.dialect is Dialect.DUPLEX and options.auto_response and not options.turn_detection
+        )
+
+    @property
+    def turn_detection(self) -> Detection | None:
+        """A model that cannot decide when to speak takes its turns by voice detection."""
+        if self.leaves_turns_to_model and not self.service.model.capabilities.decides_to_listen:
+            return Detection()
+        return self.options.turn_detection
+
+    @property
+    def overlap_policy(self) -> str:
+        """vllm-omni's name for whether the user's speech cancels a response."""
+        detection = self.turn_detection
+        return "barge_in_on_speech" if detection and detection.interrupt_response else "listen_only"
+
+    @cached_property
+    def settings(self) -> core.Settings:
+        options = self.options
+        capabilities = self.service.model.capabilities
+        seeded = core.ReadAloud if options.task_type == "Base" else core.UserMessage
+        tools = tuple(core.Tool(t.name, t.description, t.parameters) for t in options.tools)
+        return core.Settings(
+            instructions=core.Instructions(options.instructions)
+            if options.instructions.strip()
+            else None,
+            opening=seeded(options.seeded_text) if options.seeded_text.strip() else None,
+            speaks="audio" in options.modalities,
+            voice=core.Voice(self.voice_name, self.reference, options.speed),
+            turn_detection=_turn_detection(self.turn_detection),
+            transcription=_transcription(options.transcription)
+            if capabilities.transcribes
+            else None,
+            sampling=core.Sampling(
+                options.temperature,
+                options.top_k and max(options.top_k, 0),
+                options.top_p,
+                options.talker_temperature,
+                options.seed,
+            ),
+            max_output_tokens=options.max_output_tokens,
+            tools=tools,
+            tool_choice=_tool_choice(options.tool_choice, tools),
+            parallel_tool_calls=options.parallel_tool_calls,
+            chat_template_kwargs=options.chat_template_kwargs,
+            voice_in_prompt=options.voice_in_prompt,
+            duplex=core.Duplex(
+                model_decides=self.leaves_turns_to_model and capabilities.decides_to_listen,
+                force_listen_count=options.force_listen_count,
+                silence_gate=options.silence_gate,
+                max_tokens_per_unit=options.max_new_speak_tokens_per_chunk,
+                listen_prob_scale=options.listen_prob_scale,
+                window=_window(options),
+                script=core.Script(**dict(options.script)) if options.script else None,
+            ),
+        )
+
+    def _find(self, data: Mapping[str, Any], where: str) -> dict[str, tuple[str, Any]]:
+        """Each option that `data` sets or clears, with its path and its value."""
+        places = READ[self.dialect]
+        for name, (path, value) in _search(data, FOREIGN[self.dialect], where).items():
+            if value is not None and name in places and path[len(where) + 1 :] not in places[name]:
+                raise Refused(
+                    "unknown_parameter",
+                    f"This socket speaks the {self.dialect.value} dialect, where {path} is "
+                    f"{where}.{places[name][0]}. 'OpenAI-Beta: realtime=v1' chooses beta.",
+                    path,
+                )
+        return _search(data, places, where)
+
+    def _changed(self, changes: Mapping[str, tuple[str, Any]]) -> "Config":
+        values = dict(self.options)
+        for name, (_, value) in changes.items():
+            if name in _MERGED and isinstance(value, dict) and isinstance(values[name], BaseModel):
+                if not _LANGUAGE_UNSET.keys().isdisjoint(value):
+                    value = _LANGUAGE_UNSET | value
+                value = dict(values[name]) | value
+            values[name] = value
+        try:
+            options = Options.model_validate(values)
+        except ValidationError as error:
+            raise _refusal_of(error, changes) from None
+        config = replace(self, options=options)
+        config._check({name: path for name, (path, _) in changes.items()})
+        if "voice" not in changes:
+            return config
+        known = resolve_voice(self.service.model, options.voice, changes["voice"][0])
+        return replace(config, voice_name=known)
+
+    def _check(self, paths: Mapping[str, str]) -> None:
+        options = self.options
+        for name, chosen in (
+            ("input_format", self.input_format),
+            ("output_format", self.output_format),
+        ):
+            is_openai = chosen == WireFormat.of(chosen.encoding, OUTPUT_RATE_HZ)
+            if self.dialect is not Dialect.DUPLEX and (
+                chosen.encoding == "pcm_f32le" or not is_openai
+            ):
+                message = f"Invalid {paths[name]}: without duplex=1, PCM is 16-bit at rate 24000."
+                raise Refused("invalid_value", message, paths[name])
+        if options.basic_window_low_tokens >= options.basic_window_high_tokens:
+            raise Refused(
+                "invalid_sliding_window_config",
+                f"basic_window_low_tokens ({options.basic_window_low_tokens}) must be below "
+                f"basic_window_high_tokens ({options.basic_window_high_tokens}).",
+                paths.get("basic_window_low_tokens") or paths["basic_window_high_tokens"],
+            )
+        asks_to_barge_in = "overlap_policy" in paths and options.overlap_policy != "listen_only"
+        if asks_to_barge_in and self.overlap_policy == "listen_only":
+            message = "barge_in_on_speech needs turn_detection, with interrupt_response left on."
+            raise Refused("invalid_value", message, paths["overlap_policy"])
+        if options.script and not self.service.model.capabilities.follows_scripts:
+            message = "Only a duplex model loaded with --load-format dummy follows a script."
+            raise Refused("unsupported_parameter", message, paths["script"])
+
+
+def _search(data: Mapping[str, Any], places: Places, where: str) -> dict[str, tuple[str, Any]]:
+    found: dict[str, tuple[str, Any]] = {}
+    for name, paths in places.items():
+        for path in paths:
+            *parents, leaf = path.split(".")
+            holder = data
+            for depth, parent in enumerate(parents, 1):
+                holder = {} if holder.get(parent) is None else holder[parent]
+                if not isinstance(holder, dict):
+                    param = ".".join([where, *parents[:depth]])
+                    raise Refused("invalid_value", f"Invalid {param}: not an object.", param)
+            if leaf in holder and (name not in found or found[name][1] is None):
+                found[name] = (f"{where}.{path}", holder[leaf])
+    return found
+
+
+def _turn_detection(detection: Detection | None) -> core.TurnDetection | None:
+    if detection is None:
+        return None
+    is_semantic = detection.type == "semantic_vad"
+    return core.TurnDetection(
+        detection.threshold,
+        detection.prefix_padding_ms,
+        _SILENCE_MS_BY_EAGERNESS[detection.eagerness]
+        if is_semantic
+        else detection.silence_duration_ms,
+        detection.create_response,
+        detection.interrupt_response,
+    )
+
+
+def _transcription(asked: InputTranscription | None) -> core.Transcription | None:
+    if asked is None:
+        return None
+    tags = dict.fromkeys(filter(None, [asked.language, *(asked.languages or ())]))
+    return core.Transcription(",".join(tags) or None, asked.prompt or None)
+
+
+def _tool_choice(
+    choice: str | Mapping[str, Any], tools: tuple[core.Tool, ...]
+) -> Literal["auto", "none", "required"] | core.Tool:
+    match choice:
+        case "none" | "required":
+            return choice
+        case {"name": name}:
+            # Clients send tools and tool_choice in separate updates, in either order.
+            return next((tool for tool in tools if tool.name == name), core.Tool(name))
+    return "auto"
+
+
+def _window(options: Options) -> core.BasicWindow | core.ContextWindow | None:
+    match options.sliding_window_mode:
+        case "basic":
+            return core.BasicWindow(
+                options.basic_window_high_tokens, options.basic_window_low_tokens
+            )
+        case "context":
+            return core.ContextWindow(
+                options.context_max_units, options.context_previous_max_tokens
+            )
+    return None
+
+
+def _refusal_of(error: ValidationError, changes: Mapping[str, tuple[str, Any]]) -> Refused:
+    first = error.errors(include_input=False)[0]
+    name = str(first["loc"][0])
+    refusal = invalid_field(first, [changes[name][0], *first["loc"][1:]])
+    if name.startswith(_WINDOW_PREFIXES):
+        refusal.code = "invalid_sliding_window_config"
+    return refusal

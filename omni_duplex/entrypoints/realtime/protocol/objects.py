@@ -1,0 +1,174 @@
+"""The session, response and item objects that server events carry, in each dialect."""
+
+from dataclasses import asdict
+from typing import Any, TypeAlias
+
+from omni_duplex.core.events import Response, ResponseDone
+from omni_duplex.core.items import FunctionCall, FunctionOutput, Item, Message
+from omni_duplex.core.outputs import Ended, Ending
+from omni_duplex.entrypoints.realtime.audio import WireFormat
+from omni_duplex.entrypoints.realtime.protocol.config import Config
+from omni_duplex.entrypoints.realtime.protocol.dialect import (
+    COMMON,
+    DUPLEX_ONLY,
+    EXTRA_BODY,
+    FLAT,
+    NESTED,
+    Dialect,
+    Places,
+)
+from omni_duplex.entrypoints.realtime.protocol.options import MEDIA_TYPES
+
+Json: TypeAlias = dict[str, Any]
+
+STATUS_BY_ENDING = {
+    Ending.COMPLETED: "completed",
+    Ending.TURN_DETECTED: "cancelled",
+    Ending.CLIENT_CANCELLED: "cancelled",
+    Ending.MAX_OUTPUT_TOKENS: "incomplete",
+    Ending.FAILED: "failed",
+}
+
+_SERVER_VAD_ONLY = {"threshold", "prefix_padding_ms", "silence_duration_ms", "idle_timeout_ms"}
+
+
+def session_object(session_id: str, config: Config) -> Json:
+    """The options as they are applied, which is not always as they were asked for."""
+    capabilities = config.service.model.capabilities
+    values = config.options.model_dump() | _output_values(config)
+    values["input_format"] = _format(config, config.input_format)
+    transcription = config.options.transcription if capabilities.transcribes else None
+    values["transcription"] = transcription and transcription.model_dump(exclude_none=True)
+    if detection := config.turn_detection:
+        unused = _SERVER_VAD_ONLY if detection.type == "semantic_vad" else {"eagerness"}
+        values["turn_detection"] = detection.model_dump(exclude=unused)
+
+    session: Json = {"object": "realtime.session", "id": session_id}
+    _place(session, values, COMMON)
+    if config.dialect is Dialect.GA:
+        _place(session, values, NESTED)
+    else:
+        _place(session, values, FLAT)
+        session["temperature"] = values["temperature"]
+    if config.dialect is Dialect.DUPLEX:
+        values["input_rate_hz"] = session["sample_rate_hz"] = config.input_format.rate_hz
+        values["output_rate_hz"] = config.output_format.rate_hz
+        values["idle_timeout_s"] = config.idle_timeout_s
+        values["overlap_policy"] = config.overlap_policy
+        _place(session, values, {**DUPLEX_ONLY, **EXTRA_BODY})
+        session |= {"type": "realtime", "capabilities": asdict(capabilities)}
+    if warnings := unmet_requests(config):
+        session["warnings"] = [{"code": code, "message": text} for code, text in warnings.items()]
+    return session
+
+
+def unmet_requests(config: Config) -> dict[str, str]:
+    """What the client asked for and this model goes without, by code."""
+    capabilities = config.service.model.capabilities
+    unmet = {}
+    if config.options.transcription and not capabilities.transcribes:
+        unmet["no_input_transcripts"] = "No input transcripts: the server runs without --stt."
+    if config.reference and not capabilities.clones_voices:
+        unmet["ref_audio_not_cloned"] = "This model cannot clone ref_audio and uses its own voice."
+    if config.options.tools and not capabilities.calls_tools:
+        unmet["tools_not_called"] = "This model cannot call tools and is not shown them."
+    return unmet
+
+
+def response_object(
+    response: Response, config: Config, conversation_id: str, done: ResponseDone | None = None
+) -> Json:
+    values = _output_values(config)
+    body: Json = {
+        "object": "realtime.response",
+        "id": response.id,
+        "conversation_id": None if response.out_of_band else conversation_id,
+        "metadata": response.metadata,
+        "max_output_tokens": values["max_output_tokens"],
+        "status": "in_progress",
+        "status_details": None,
+        "output": [],
+        "usage": None,
+    }
+    places = NESTED if config.dialect is Dialect.GA else FLAT
+    _place(body, values, {name: places[name] for name in ("modalities", "output_format", "voice")})
+    if done:
+        body["status"] = STATUS_BY_ENDING[done.outcome.ending]
+        body["status_details"] = _status_details(done.outcome)
+        body["output"] = [item_object(item, config.dialect) for item in done.output]
+        body["usage"] = _usage(done.outcome)
+    return body
+
+
+def item_object(item: Item, dialect: Dialect) -> Json:
+    body: Json = {"object": "realtime.item", "id": item.id, "status": item.status}
+    match item:
+        case FunctionCall():
+            call = {"call_id": item.call_id, "name": item.name, "arguments": item.arguments}
+            return body | {"type": "function_call"} | call
+        case FunctionOutput():
+            output = {"call_id": item.call_id, "output": item.output}
+            return body | {"type": "function_call_output"} | output
+    part = content_part(item)
+    if item.role != "assistant":
+        part["type"] = f"input_{part['type']}"
+    elif dialect is not Dialect.BETA:
+        part["type"] = f"output_{part['type']}"
+    has_content = item.status != "in_progress" or item.text
+    return body | {"type": "message", "role": item.role, "content": [part] if has_content else []}
+
+
+def content_part(message: Message) -> Json:
+    if message.is_audio:
+        return {"type": "audio", "transcript": message.text}
+    return {"type": "text", "text": message.text}
+
+
+def _output_values(config: Config) -> Json:
+    spoken = ["audio"] if config.dialect is Dialect.GA else ["text", "audio"]
+    return {
+        "modalities": spoken if config.settings.speaks else ["text"],
+        "output_format": _format(config, config.output_format),
+        "voice": config.options.voice or config.service.model.voices[0],
+        "max_output_tokens": config.options.max_output_tokens or "inf",
+    }
+
+
+def _format(config: Config, chosen: WireFormat) -> str | Json:
+    if config.dialect is not Dialect.GA:
+        return chosen.encoding
+    rate = {"rate": chosen.rate_hz} if chosen.encoding == "pcm16" else {}
+    return {"type": MEDIA_TYPES[chosen.encoding], **rate}
+
+
+def _place(body: Json, values: Json, places: Places) -> None:
+    for name, paths in places.items():
+        *parents, leaf = paths[0].split(".")
+        holder = body
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[leaf] = values[name]
+
+
+def _status_details(outcome: Ended) -> Json | None:
+    if outcome.ending is Ending.COMPLETED:
+        return None
+    if outcome.ending is Ending.FAILED:
+        error = {"type": "server_error", "code": "response_failed", "message": outcome.error}
+        return {"type": "failed", "error": error}
+    return {"type": STATUS_BY_ENDING[outcome.ending], "reason": outcome.ending.value}
+
+
+def _usage(outcome: Ended) -> Json:
+    return {
+        "input_tokens": outcome.input_tokens,
+        "output_tokens": outcome.output_tokens,
+        "total_tokens": outcome.input_tokens + outcome.output_tokens,
+        # Clients require the details. Models count no audio tokens apart from the rest.
+        "input_token_details": {
+            "text_tokens": outcome.input_tokens,
+            "audio_tokens": 0,
+            "cached_tokens": 0,
+        },
+        "output_token_details": {"text_tokens": outcome.output_tokens, "audio_tokens": 0},
+    }

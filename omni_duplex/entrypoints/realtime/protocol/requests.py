@@ -1,0 +1,137 @@
+"""The shapes of client events."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
+from pydantic_core import from_json
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from omni_duplex.core.errors import Refused
+from omni_duplex.entrypoints.json_values import check_value_count
+from omni_duplex.entrypoints.limits import MIB
+from omni_duplex.entrypoints.realtime.protocol.options import (
+    Name,
+    NamedFormat,
+    RateHz,
+    Schema,
+    SliceCounts,
+    Text,
+)
+
+_Id: TypeAlias = Annotated[Name, Field(min_length=1)]
+_Count: TypeAlias = Annotated[int, Field(ge=0)]
+_Audio: TypeAlias = Annotated[str, Field(max_length=15 * MIB * 4 // 3)]
+_Metadata: TypeAlias = dict[
+    Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]
+]
+
+
+async def receive_event(websocket: WebSocket) -> dict[str, Any]:
+    """The next event, or `Refused` for a frame that is not one, or `WebSocketDisconnect`."""
+    message = await websocket.receive()
+    if message["type"] == "websocket.disconnect":
+        raise WebSocketDisconnect(message.get("code", 1006))
+    if message.get("text") is None:
+        raise Refused("invalid_event", "Events are JSON in text frames; this frame is binary.")
+    text = message["text"]
+    check_value_count(text, "invalid_event")
+    try:
+        event = from_json(text, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise Refused("invalid_json", f"The frame is not valid JSON: {error}.") from None
+    if not isinstance(event, dict):
+        raise Refused("invalid_event", "An event is a JSON object.")
+    return event
+
+
+class SessionUpdate(Schema):
+    session: dict[str, Any]
+
+
+class SessionResume(Schema):
+    session_id: _Id
+    resume_token: _Id
+    last_received_server_event_seq: _Count = 0
+
+
+class EventAck(Schema):
+    server_event_seq: _Count = 0
+
+
+class Append(Schema):
+    audio: _Audio
+    format: NamedFormat | None = None
+    sample_rate_hz: RateHz | None = None
+    is_speech: bool | None = None
+    force_listen: bool = False
+    video_frames: list[str] | None = Field(None, max_length=2)
+    max_slice_nums: SliceCounts | None = None
+
+
+class Commit(Schema):
+    response_create: bool | None = None
+
+
+class Content(Schema):
+    type: Literal[
+        "input_text", "output_text", "text", "input_audio", "output_audio", "audio", "input_image"
+    ]
+    text: Text | None = None
+    transcript: Text | None = None
+    audio: _Audio | None = None
+
+
+class ItemKind(Schema):
+    type: Literal["message", "function_call", "function_call_output", "item_reference"] = "message"
+    id: _Id | None = None
+
+
+class MessageItem(Schema):
+    role: Literal["system", "user", "assistant"]
+    content: list[Content] = Field(max_length=256)
+
+
+class CallItem(Schema):
+    call_id: _Id | None = None
+    name: _Id
+    arguments: Text
+
+
+class OutputItem(Schema):
+    call_id: _Id
+    output: Text
+
+
+class ItemCreate(Schema):
+    item: dict[str, Any]
+    previous_item_id: Name | None = None
+
+
+class ItemRequest(Schema):
+    item_id: _Id
+
+
+class Truncate(ItemRequest):
+    content_index: Literal[0] = 0
+    audio_end_ms: _Count
+
+
+class ResponseCreate(Schema):
+    response: dict[str, Any] = Field(default_factory=dict)
+
+
+class ResponseContext(Schema):
+    conversation: Literal["auto", "none"] = "auto"
+    input: list[dict[str, Any]] | None = Field(None, max_length=1024)
+    metadata: _Metadata | None = Field(None, max_length=16)
+
+
+class Cancel(Schema):
+    response_id: Name | None = None
+
+
+class PlaybackAck(Schema):
+    played_ms: Annotated[float, Field(ge=0)]
+    committed_ms: Annotated[float, Field(ge=0)] | None = None
+    response_id: Name | None = None
+    item_id: Name | None = None

@@ -1,0 +1,231 @@
+"""Tells a client what happened: core's events as wire events, counted on the way."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import assert_never
+
+from omni_duplex.core import events
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.items import FunctionCall, Item, Message, new_id
+from omni_duplex.core.outputs import InputRejected, UnitEnded
+from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.entrypoints.errors import error_fields
+from omni_duplex.entrypoints.metrics import Metrics
+from omni_duplex.entrypoints.realtime.audio import AudioEncoder
+from omni_duplex.entrypoints.realtime.protocol.config import Config
+from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
+from omni_duplex.entrypoints.realtime.protocol.objects import (
+    STATUS_BY_ENDING,
+    Json,
+    content_part,
+    item_object,
+    response_object,
+)
+from omni_duplex.entrypoints.realtime.protocol.stage_metrics import TextTimes
+from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
+
+_REMEMBERED_RESPONSES = 256
+_MAX_EVENT_ID_CHARACTERS = 512
+_TRANSCRIPTION = "conversation.item.input_audio_transcription"
+
+
+def error_event(refusal: Refused, metrics: Metrics, client_event_id: object = None) -> Json:
+    metrics.refusals.labels(refusal.code).inc()
+    event_id = (
+        client_event_id[:_MAX_EVENT_ID_CHARACTERS] if isinstance(client_event_id, str) else None
+    )
+    return {"type": "error", "error": {**error_fields(refusal), "event_id": event_id}}
+
+
+@dataclass
+class _Speaking:
+    """A response in progress, which keeps the format that it began with."""
+
+    config: Config
+    encoder: AudioEncoder
+    silent_since_s: float | None  # None once it has made a sound
+    text_times: TextTimes
+
+
+class ServerEvents:
+    def __init__(self, send_queue: SendQueue, dialect: Dialect, metrics: Metrics) -> None:
+        self.item_by_response: dict[str, str | None] = {}  # the latest, oldest first
+        self._send = send_queue.put
+        self._dialect = dialect
+        self._metrics = metrics
+        self._conversation_id = new_id("conv")
+        self._responses: dict[str, _Speaking] = {}
+        self._output = "response." if dialect is Dialect.BETA else "response.output_"
+
+    def tell(self, told: Sequence[events.Event], config: Config) -> None:
+        """`config` is what a response that begins among these events runs with."""
+        for event in told:
+            match event:
+                case events.AudioDelta():
+                    self._audio(event.place, event.samples)
+                case events.TextDelta():
+                    self._responses[event.place.response_id].text_times.add_text(time.monotonic())
+                    kind = "audio_transcript" if event.is_transcript else "text"
+                    self._content(f"{self._output}{kind}.delta", event.place, delta=event.text)
+                case UnitEnded():
+                    self._unit(event)
+                case events.ArgumentsDelta():
+                    self._arguments("delta", event.place, call_id=event.call_id, delta=event.delta)
+                case events.ResponseCreated():
+                    self._response_created(event.response, config)
+                case events.OutputAdded():
+                    self._output_added(event)
+                case events.OutputDone():
+                    self._output_done(event, _cancels(told))
+                case events.ResponseDone():
+                    self._response_done(event)
+                case events.ItemAdded():
+                    self._item_added(event.item, event.previous_item_id)
+                    self._item_done(event.item, event.previous_item_id)
+                case events.SpeechStarted():
+                    self._send({"type": "input_audio_buffer.speech_started", **vars(event)})
+                case events.SpeechStopped():
+                    self._send({"type": "input_audio_buffer.speech_stopped", **vars(event)})
+                case events.InputCommitted():
+                    self._send({"type": "input_audio_buffer.committed", **vars(event)})
+                case events.InputTranscribed():
+                    usage = {"type": "duration", "seconds": event.duration_s}
+                    self._transcription(
+                        "completed", event.item_id, transcript=event.transcript, usage=usage
+                    )
+                case events.TranscriptFailed():
+                    error = {"type": "transcription_error", "code": "transcription_failed"}
+                    self._transcription(
+                        "failed", event.item_id, error=error | {"message": event.message}
+                    )
+                case InputRejected():
+                    refusal = Refused(event.code, event.message, event.param)
+                    self._send(error_event(refusal, self._metrics))
+                case _:
+                    assert_never(event)
+
+    def _audio(self, place: events.Place, samples: Samples, last: bool = False) -> None:
+        speaking = self._responses[place.response_id]
+        if speaking.silent_since_s is not None and len(samples):
+            waited_s = time.monotonic() - speaking.silent_since_s
+            self._metrics.first_audio_seconds.labels("realtime").observe(waited_s)
+            speaking.silent_since_s = None
+        for delta, sent_ms in speaking.encoder.encode(samples, last):
+            fields: Json = {"delta": delta}
+            if self._dialect is Dialect.DUPLEX:
+                fields["format"] = speaking.encoder.format.encoding
+                fields["sample_rate_hz"] = speaking.encoder.format.rate_hz
+                fields["metadata"] = {"audio_duration_ms": sent_ms}
+            self._content(f"{self._output}audio.delta", place, **fields)
+
+    def _unit(self, unit: UnitEnded) -> None:
+        self._metrics.count_unit(unit.latency_s)
+        if self._dialect is not Dialect.DUPLEX:
+            return
+        if unit.is_listen:
+            # With a response id, a client would take this for the end of that response.
+            decision = {"status": "listening", "metadata": {"model_listen": True}}
+            self._send({"type": "response.listen", "response": decision})
+        else:
+            for speaking in self._responses.values():
+                speaking.text_times.add_unit(unit.latency_s)
+        self._send(
+            {
+                "type": "duplex.unit",
+                "unit_index": unit.unit_index,
+                "is_listen": unit.is_listen,
+                "text": unit.text,
+                "end_of_turn": unit.end_of_turn,
+            }
+        )
+
+    def _response_created(self, response: events.Response, config: Config) -> None:
+        encoder = AudioEncoder(config.output_format)
+        now_s = time.monotonic()
+        is_unasked = config.settings.duplex.model_decides and not response.out_of_band
+        text_times = TextTimes(None if is_unasked else now_s)
+        self._responses[response.id] = _Speaking(config, encoder, now_s, text_times)
+        self.item_by_response[response.id] = None
+        if len(self.item_by_response) > _REMEMBERED_RESPONSES:
+            del self.item_by_response[next(iter(self.item_by_response))]
+        body = response_object(response, config, self._conversation_id)
+        self._send({"type": "response.created", "response": body})
+        if self._dialect is Dialect.DUPLEX and not response.out_of_band:
+            self._send({"type": "response.speak", "response_id": response.id})
+
+    def _response_done(self, done: events.ResponseDone) -> None:
+        speaking = self._responses.pop(done.response.id)
+        body = response_object(done.response, speaking.config, self._conversation_id, done)
+        self._metrics.responses.labels(body["status"]).inc()
+        event: Json = {"type": "response.done", "response": body}
+        if self._dialect is Dialect.DUPLEX:  # not all of vllm-omni's benchmarks ask for them
+            event["vllm_omni"] = {"stage_metrics": {"0": speaking.text_times.report(done.outcome)}}
+        self._send(event)
+
+    def _output_added(self, added: events.OutputAdded) -> None:
+        self._output_item("added", added.place, added.item)
+        if added.in_conversation:
+            self._item_added(added.item, added.previous_item_id)
+        if isinstance(added.item, Message):
+            self._content("response.content_part.added", added.place, part=content_part(added.item))
+            if added.in_conversation:
+                self.item_by_response[added.place.response_id] = added.item.id
+
+    def _output_done(self, done: events.OutputDone, is_cancelled: bool) -> None:
+        item, place = done.item, done.place
+        if isinstance(item, FunctionCall):
+            self._arguments(
+                "done", place, call_id=item.call_id, name=item.name, arguments=item.arguments
+            )
+        else:
+            if item.is_audio:
+                if not is_cancelled:
+                    self._audio(place, silence(0), last=True)
+                self._content(f"{self._output}audio.done", place)
+                self._content(f"{self._output}audio_transcript.done", place, transcript=item.text)
+            else:
+                self._content(f"{self._output}text.done", place, text=item.text)
+            self._content("response.content_part.done", place, part=content_part(item))
+        self._output_item("done", place, item)
+        if done.in_conversation:
+            self._item_done(item, done.previous_item_id)
+
+    def _item_added(self, item: Item, previous_item_id: str | None) -> None:
+        if self._dialect is not Dialect.BETA:
+            self._item("added", item, previous_item_id)
+        if self._dialect is not Dialect.GA:
+            self._item("created", item, previous_item_id)
+
+    def _item_done(self, item: Item, previous_item_id: str | None) -> None:
+        if self._dialect is not Dialect.BETA:
+            self._item("done", item, previous_item_id)
+
+    def _item(self, step: str, item: Item, previous_item_id: str | None) -> None:
+        fields = {"previous_item_id": previous_item_id, "item": item_object(item, self._dialect)}
+        self._send({"type": f"conversation.item.{step}", **fields})
+
+    def _output_item(self, step: str, place: events.Place, item: Item) -> None:
+        self._send(
+            {
+                "type": f"response.output_item.{step}",
+                "response_id": place.response_id,
+                "output_index": place.output_index,
+                "item": item_object(item, self._dialect),
+            }
+        )
+
+    def _content(self, kind: str, place: events.Place, **fields: object) -> None:
+        self._send({"type": kind, **vars(place), "content_index": 0, **fields})
+
+    def _arguments(self, step: str, place: events.Place, **fields: object) -> None:
+        self._send({"type": f"response.function_call_arguments.{step}", **vars(place), **fields})
+
+    def _transcription(self, step: str, item_id: str, **fields: object) -> None:
+        kind = f"{_TRANSCRIPTION}.{step}"
+        self._send({"type": kind, "item_id": item_id, "content_index": 0, **fields})
+
+
+def _cancels(told: Sequence[events.Event]) -> bool:
+    endings = (event.outcome.ending for event in told if isinstance(event, events.ResponseDone))
+    return any(STATUS_BY_ENDING[ending] == "cancelled" for ending in endings)

@@ -1,0 +1,1 @@
+"""What carries a session's events and audio."""

@@ -1,0 +1,1 @@
+"""How the card's memory is divided, and who holds it."""

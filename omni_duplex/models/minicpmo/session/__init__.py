@@ -1,0 +1,1 @@
+"""One session's logic, as straight-line code that awaits the stages."""

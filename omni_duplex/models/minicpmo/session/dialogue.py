@@ -1,0 +1,327 @@
+"""One session's units, as straight-line logic: hear a second, decide, and speak."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.core.settings import Instructions, Script, Settings
+from omni_duplex.core.turns import Kind, Opening, Phase, TurnPolicy
+from omni_duplex.engine.decoder_stage import Embedded, ExtendResult, Token, embedded
+from omni_duplex.engine.sampling import fresh_seed, noise_key
+from omni_duplex.models.minicpmo.session import prompt
+from omni_duplex.models.minicpmo.session.context import Context
+from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
+from omni_duplex.models.minicpmo.stages import thinker
+from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream
+from omni_duplex.models.minicpmo.stages.images import Tile
+from omni_duplex.models.minicpmo.stages.shared import SessionSlot, Stages
+from omni_duplex.models.minicpmo.stages.talker import TalkerInput
+from omni_duplex.models.minicpmo.stages.voices import VoicePrompt
+
+MAX_UNIT_CHARACTERS = 28  # more than a second of speech can say
+_CLOSING_TOKENS = 3  # at most: the turn's end, a terminator and the unit's end
+
+
+@dataclass
+class Unit:
+    samples: Samples
+    arrived_s: float
+    has_speech: bool = False
+    force_listen: bool = False
+    frames: Sequence[Sequence[Tile]] = ()  # each its overview, then its slices
+    is_scanned: asyncio.Event | None = None  # if there is one, `has_speech` is final once it is set
+
+
+@dataclass
+class Outcome:
+    is_listen: bool = True
+    ends_turn: bool = False
+    is_cut_short: bool = False  # by its budget
+    text: str = ""
+    samples: Samples = field(default_factory=lambda: silence(0))
+    words: list[TalkerInput] = field(
+        default_factory=list
+    )  # every token but the first and the terminator
+
+
+class Dialogue:
+    """Call one coroutine at a time; `interrupt` may come at any moment."""
+
+    def __init__(self, stages: Stages, slot: SessionSlot, settings: Settings) -> None:
+        self.policy = TurnPolicy(settings.duplex, settings.opening)
+        self.unit_index = 0
+        self.history: deque[int] = deque(maxlen=thinker.REPETITION_WINDOW)
+        self.audio = AudioStream(stages.audio, slot.audio)
+        marker = stages.tokens.encode(prompt.MEMORY_MARKER)
+        self.context = Context(
+            stages.scheduler, stages.thinker, slot.thinker, stages.max_context, marker
+        )
+        self._stages = stages
+        self._speaker = slot.speaker
+        self._tokens = stages.tokens
+        self._duplex = settings.duplex
+        self._opening = settings.opening
+        self._seed = fresh_seed(None)
+        self._prompted: tuple[Instructions | None, str | None] | None = None
+        self._voice: VoicePrompt
+        self._turn: SpeechStream | None = None
+        self._is_interrupted = False
+        self._deadline_s = 0.0  # of the unit under way
+
+    async def prepare(self, settings: Settings, deadline_s: float) -> None:
+        """Do ahead of the first unit what would otherwise delay it."""
+        await self._follow(settings)
+        await self.context.make_room(0, deadline_s)
+        await self.context.feed(deadline_s)
+        if settings.speaks:
+            rehearsal = SpeechStream(self._stages.speech, SpeechOptions(self._voice))
+            try:
+                rehearsal.stop_waiting()
+                await rehearsal.begin(deadline_s)
+            finally:
+                rehearsal.close()
+
+    async def add_message(
+        self, role: str, text: str, settings: Settings, deadline_s: float
+    ) -> None:
+        await self._follow(settings)
+        tokens = prompt.message(self._tokens, role, text)
+        await self.context.make_room(len(tokens), deadline_s)
+        self.context.tokens += tokens
+        self.context.close_segment()
+        if role == "user":
+            self.policy.note_text()
+
+    def interrupt(self) -> None:
+        """Stop speaking. A unit under way ends early, and the next one closes the turn."""
+        self._is_interrupted = True
+        self.policy.withdraw()
+        if self._turn:
+            self._turn.stop_waiting()
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._is_interrupted
+
+    def end_speech(self) -> None:
+        """Give back the turn's memory. Not while a unit is under way."""
+        if self._turn:
+            self._turn.close()
+            self._turn = None
+
+    async def run_unit(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
+        """If this raises, the unit is forgotten and the next one rebuilds the cache.
+
+        After a unit that ends the turn, call `finish_turn`.
+        """
+        # From now, not from its arrival: a backlog must not put one session before all others.
+        self._deadline_s = time.monotonic() + 1
+        try:
+            outcome = await self._think(unit, settings, token_budget)
+            if not outcome.is_listen and settings.speaks:
+                outcome.samples = await self._speak(outcome, settings)
+        except Exception:
+            self.context.drop_open_segment()
+            self.context.forget_cache()
+            self.interrupt()
+            raise
+        finally:
+            self.unit_index += 1
+        if outcome.is_listen:
+            self.end_speech()
+        return outcome
+
+    async def finish_turn(self) -> Samples:
+        """The rest of the turn's audio. The listener has some to play, so it can wait a round."""
+        try:
+            if self._turn is None or self._is_interrupted:
+                return silence(0)
+            return await self._turn.sound_rest(time.monotonic() + 1)
+        finally:
+            self.end_speech()
+
+    async def slide_window(self, deadline_s: float) -> None:
+        await self.context.apply(self._duplex.window, deadline_s)
+
+    async def _follow(self, settings: Settings) -> None:
+        """New instructions or a new voice replace the prompt, and the units are read again."""
+        clip = self._stages.voices.clip_in_prompt(settings)
+        wanted = settings.instructions, clip.digest if clip else None
+        if wanted != self._prompted:
+            self._voice = await self._stages.voices.get(clip)
+            self._speaker.voice_digest = self._voice.digest
+            reference = self._voice.reference if clip else ()
+            self.context.set_prompt(
+                prompt.duplex_prompt(self._tokens, settings.instructions, reference, self._opening)
+            )
+            self._prompted = wanted
+
+    async def _think(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
+        tokens, context, script = self._tokens, self.context, self._duplex.script
+        await self._follow(settings)
+        heard = await self._perceive(unit)
+        if unit.is_scanned:
+            await unit.is_scanned.wait()
+        scripted = self._scripted_tokens(script) if script else None
+        must_stop = self._is_interrupted or scripted == [tokens.listen]
+        must_close = must_stop and self.policy.phase is Phase.SPEAKING
+        self._is_interrupted = False
+        opening = self.policy.begin_unit(
+            has_speech=unit.has_speech,
+            has_frame=bool(unit.frames),
+            force_listen=unit.force_listen or must_close,
+        )
+        room = len(heard) + self._duplex.max_tokens_per_unit + _CLOSING_TOKENS
+        await context.make_room(room, self._deadline_s)
+        context.tokens += heard
+
+        outcome = Outcome()
+        if must_close or (opening is Opening.LISTEN and not script):
+            if self.policy.phase is Phase.SPEAKING:
+                self._commit(tokens.turn_eos)
+            self._commit(tokens.listen)
+            await context.feed(self._deadline_s)
+        else:
+            outcome = await self._generate(opening, settings, token_budget, scripted)
+        context.tokens.append(tokens.unit_end)
+        said = [word.table_row for word in outcome.words]
+        context.close_segment([token for token in said if token not in tokens.special])
+        outcome.text = tokens.decode(said)
+        return outcome
+
+    async def _perceive(self, unit: Unit) -> list[Token]:
+        stages, control = self._stages, self._tokens.id
+        heard: list[Token] = [self._tokens.unit]
+        for tiles in unit.frames:
+            seen = (
+                stages.scheduler.submit(stages.vision, tile, self._deadline_s) for tile in tiles
+            )
+            for index, rows in enumerate(await asyncio.gather(*seen)):
+                tag = "slice" if index else "image"
+                heard += [control(f"<{tag}>"), *embedded(rows), control(f"</{tag}>")]
+        audio = await self.audio.encode(stages.scheduler, unit.samples, self._deadline_s)
+        return heard + embedded(audio)
+
+    async def _generate(
+        self,
+        opening: Opening,
+        settings: Settings,
+        token_budget: int | None,
+        scripted: Sequence[int] | None,
+    ) -> Outcome:
+        """Sample up to the terminator, which is committed but left for the next unit to feed."""
+        tokens, outcome = self._tokens, Outcome(is_listen=self.policy.phase is Phase.LISTENING)
+        said: list[int] = []  # this unit's tokens so far
+        if opening is Opening.START and not scripted:
+            said.append(self._commit(tokens.speak))
+        proposals: list[int] = []
+        while True:
+            is_open = self.policy.phase is Phase.SPEAKING
+            is_spent = token_budget is not None and max(len(said), is_open) > token_budget
+            is_full = len(said) >= self._duplex.max_tokens_per_unit - 1
+            if len(proposals) == 2 and said == [tokens.speak]:
+                self.context.confirm_guess()
+                del proposals[0]
+            else:
+                fed = await self._propose(settings, len(said), samples=not (is_spent or is_full))
+                proposals = list(fed.proposals)
+                if len(said) > 1:
+                    outcome.words.append(
+                        TalkerInput(said[-1], Embedded(fed.hidden, len(fed.hidden) - 1))
+                    )
+
+            drawn = None
+            if is_spent and is_open:
+                token, outcome.is_cut_short = tokens.turn_eos, True
+            elif is_spent or is_full or self._is_interrupted:
+                token = tokens.chunk_eos
+            elif scripted:
+                token = scripted[len(said)]
+            else:
+                token, drawn = self._accept(proposals[0], said)
+            self._commit(token, drawn)
+            if tokens.kind(token) in (Kind.LISTEN, Kind.END_UNIT):
+                outcome.is_listen &= not said
+                outcome.ends_turn = said[-1:] == [tokens.turn_eos]
+                return outcome
+            said.append(token)
+
+    async def _propose(self, settings: Settings, place: int, *, samples: bool) -> ExtendResult:
+        """Feed what is committed, and propose the unit's token number `place`.
+
+        A speaking unit nearly always begins with `speak`. So that is fed as a guess along with
+        the audio, and the token after it proposed as well, which saves a pass over the weights.
+        """
+        tokens, scale = self._tokens, self._duplex.listen_prob_scale
+        guess = tokens.speak if samples and not place else None
+        histories: list[Sequence[int]] = [self.history] if samples else []
+        if guess is not None:
+            histories.append([*self.history, guess][-thinker.REPETITION_WINDOW :])
+        seed = self._seed_of(settings)
+        steps = [
+            thinker.next_step(
+                tokens, settings.sampling, history, scale, noise_key(seed, self.unit_index, at)
+            )
+            for at, history in enumerate(histories, place)
+        ]
+        fed = await self.context.feed(self._deadline_s, *steps, guess=guess)
+        assert fed is not None
+        return fed
+
+    def _accept(self, proposal: int, said: Sequence[int]) -> tuple[int, int | None]:
+        """The token that a proposal becomes, and what the repetition history is to remember."""
+        tokens = self._tokens
+        kind = tokens.kind(proposal)
+        if proposal == tokens.chunk_eos:  # only the first draw gives this, and it has no history
+            return proposal, None
+        if self.policy.admit(kind) is not kind:
+            return tokens.tts_bos, proposal
+        is_text = bool(said) and kind is Kind.CONTENT
+        if is_text and len(tokens.decode([*said[1:], proposal])) >= MAX_UNIT_CHARACTERS:
+            return tokens.chunk_eos, None
+        return proposal, proposal
+
+    def _commit(self, token: int, drawn: int | None = None) -> int:
+        """The only way that a generated token changes the session."""
+        self.policy.commit(self._tokens.kind(token))
+        self.context.tokens.append(token)
+        if drawn is not None:
+            self.history.append(drawn)
+        return token
+
+    async def _speak(self, outcome: Outcome, settings: Settings) -> Samples:
+        if self._is_interrupted:
+            return silence(0)
+        is_first = self._turn is None
+        if self._turn is None:
+            seed = noise_key(self._seed_of(settings), self.unit_index)
+            temperature = settings.sampling.talker_temperature
+            delivery = SpeechOptions(self._voice, settings.voice.speed, temperature, seed)
+            self._turn = SpeechStream(self._stages.speech, delivery)
+            if not await self._turn.begin(self._deadline_s):
+                return silence(0)
+        may_end = (is_first or outcome.ends_turn) and not self._duplex.script
+        codes = await self._turn.speak_unit(outcome.words, self._deadline_s, may_end=may_end)
+        if self.is_interrupted:
+            return silence(0)
+        samples = await self._turn.sound(codes, self._deadline_s)
+        if outcome.ends_turn and not len(samples):
+            samples = await self._turn.sound_rest(self._deadline_s)
+            self.end_speech()
+        return samples
+
+    def _seed_of(self, settings: Settings) -> int:
+        return self._seed if settings.sampling.seed is None else settings.sampling.seed
+
+    def _scripted_tokens(self, script: Script) -> list[int]:
+        tokens, cycle = self._tokens, script.listen_units + script.speak_units
+        place = (script.offset_units + self.unit_index) % cycle
+        if place < script.listen_units:
+            return [tokens.listen]
+        words = tokens.encode("a") * min(
+            script.tokens_per_unit, self._duplex.max_tokens_per_unit - 3
+        )
+        return [tokens.speak, *words, *[tokens.turn_eos] * (place == cycle - 1), tokens.chunk_eos]

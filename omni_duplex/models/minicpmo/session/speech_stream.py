@@ -1,0 +1,222 @@
+"""One spoken turn: cues to codes on the Talker, and codes to audio on Code2Wav."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from omni_duplex.audio.tempo import Tempo
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.engine.priority import is_background
+from omni_duplex.engine.sampling import noise_key
+from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.models.minicpmo.memory.flow_cache import CHUNK_CODES, FlowCache
+from omni_duplex.models.minicpmo.memory.speech_memory import Lease, Rank, SpeechMemory
+from omni_duplex.models.minicpmo.nn.conformer import LOOK_AHEAD
+from omni_duplex.models.minicpmo.stages import talker
+from omni_duplex.models.minicpmo.stages.code2wav import (
+    SILENCE_CODE,
+    Chunk,
+    Code2WavStage,
+    StreamState,
+)
+from omni_duplex.models.minicpmo.stages.talker import (
+    DRAWS,
+    MAX_INPUTS,
+    TalkerInput,
+    TalkerRequest,
+    TalkerStage,
+)
+from omni_duplex.models.minicpmo.stages.voices import VoicePrompt
+
+_EAGER_CHUNK_CODES = 5  # enough for a turn's first audio
+_TTS_BLOCKED_DRAWS = 50
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class SpeechStages:
+    scheduler: Scheduler
+    talker: TalkerStage
+    code2wav: Code2WavStage
+    memory: SpeechMemory
+
+
+@dataclass(frozen=True)
+class SpeechOptions:
+    voice: VoicePrompt
+    speed: float = 1
+    temperature: float | None = None
+    seed: int = 0
+
+
+class SpeechStream:
+    """`begin`; codes from `speak_unit` or `read_on` to `sound`; `sound_rest`; always `close`.
+
+    A turn that reads may lose its memory at any moment. It then waits for more and goes on, with
+    the Talker's cache fed again and the flow's back at the voice alone.
+    """
+
+    def __init__(
+        self, stages: SpeechStages, delivery: SpeechOptions, tts_tokens: int | None = None
+    ) -> None:
+        self._stages = stages
+        self._talker = stages.talker.talker
+        self._delivery = delivery
+        self._tempo = Tempo(delivery.speed, OUTPUT_RATE_HZ)
+        self._ask = partial(stages.memory.claim, delivery.voice)
+        if tts_tokens is not None:
+            rank = Rank.BACKGROUND_TTS if is_background() else Rank.SESSION_TTS
+            self._ask = partial(self._ask, rank, tts_tokens)
+        self._claim = self._ask()
+        self._lease: Lease
+        self._cache: FlowCache
+        self._state: StreamState
+        self._position = 0  # in the Talker's cache
+        self._previous: list[TalkerInput] = []  # the last unit's cues and codes
+        self._read: list[int] = []
+        self._queued = [SILENCE_CODE] * LOOK_AHEAD
+        self._utterances = 0
+        self._chunks = 0
+
+    async def begin(self, deadline_s: float) -> bool:
+        """Wait for memory. False if `stop_waiting` came first."""
+        while lease := await self._claim:
+            voice = lease.voice
+            if voice.state is None and not lease.preempted:
+                with lease.until_preempted():
+                    prepare = partial(self._prepare_voice, lease, self._delivery.voice)
+                    await self._stages.scheduler.call(prepare, deadline_s)
+            if lease.preempted:
+                self._claim = self._ask(is_new=False)
+                continue
+            assert voice.state is not None
+            self._lease, self._cache, self._position = lease, voice.cache, 0
+            if not self._chunks:
+                self._state = voice.state
+            return True
+        return False
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._claim.done()
+
+    def stop_waiting(self) -> None:
+        if self.is_waiting:
+            self._stages.memory.release(self._claim)
+
+    def close(self) -> None:
+        """Call once, and never while one of this turn's items is waiting in the scheduler."""
+        self._stages.memory.release(self._claim)
+
+    async def speak_unit(
+        self, words: Sequence[TalkerInput], deadline_s: float, *, may_end: bool
+    ) -> list[int]:
+        """A duplex unit's codes. The last draw is dropped and never fed."""
+        inputs = own_inputs = [*words, self._talker.audio_bos]
+        end = self._position + len(inputs) + DRAWS
+        limit = self._talker.decoder.config.max_positions
+        if end > limit or not self._stages.memory.grow_talker(self._lease, end):
+            # Start over from the last unit, which always fits, so that the voice carries on.
+            self._position, inputs = 0, [*self._previous, *inputs]
+        drawn = await self._draw(inputs, deadline_s, 0 if may_end else DRAWS, DRAWS, [])
+        self._utterances += 1
+        codes = drawn[: DRAWS - 1]
+        self._position += len(inputs) + len(codes)
+        self._previous = [*own_inputs, *map(self._talker.code_input, codes)]
+        return codes
+
+    async def read_on(self, words: Sequence[TalkerInput], deadline_s: float) -> list[int]:
+        """The next codes of ordinary text to speech; fewer than `DRAWS` at its end."""
+        prompt, count = [*words, self._talker.text_eos, self._talker.audio_bos], len(self._read)
+        blocked = _TTS_BLOCKED_DRAWS - count
+
+        async def draw() -> list[int]:
+            unfed_codes = self._read[max(self._position - len(prompt), 0) :]
+            inputs = [*prompt[self._position :], *map(self._talker.code_input, unfed_codes)]
+            for piece in (inputs[at : at + MAX_INPUTS] for at in range(0, len(inputs), MAX_INPUTS)):
+                codes = await self._draw(piece, deadline_s, blocked, 0 if count else 1, self._read)
+                self._position += len(piece)
+            self._position += DRAWS - 1
+            return codes
+
+        codes = await self._with_memory(draw, deadline_s)
+        self._utterances += 1
+        self._read = self._read + codes
+        return codes
+
+    async def sound(self, codes: Sequence[int], deadline_s: float) -> Samples:
+        """Queue `codes` and return the audio that is ready, with no padding."""
+        is_eager = self._utterances == 1
+        enough = LOOK_AHEAD + (_EAGER_CHUNK_CODES if is_eager else CHUNK_CODES)
+        self._queued += codes
+        pieces = [silence(0)]
+        while len(self._queued) >= enough:
+            count = min(CHUNK_CODES, len(self._queued) - LOOK_AHEAD)
+            decode = partial(self._decode, count, deadline_s, is_last=False)
+            pieces.append(await self._with_memory(decode, deadline_s))
+        return self._tempo.process(np.concatenate(pieces))
+
+    async def sound_rest(self, deadline_s: float) -> Samples:
+        """The turn's last audio: the codes still queued, and what the vocoder held back."""
+        decode = partial(self._decode, len(self._queued), deadline_s, is_last=True)
+        return self._tempo.process(await self._with_memory(decode, deadline_s), last=True)
+
+    async def _with_memory(
+        self, step: Callable[[], Awaitable[_Result]], deadline_s: float
+    ) -> _Result:
+        while True:
+            if self._lease.preempted:
+                await self.begin(deadline_s)
+            with self._lease.until_preempted():
+                return await step()
+
+    def _prepare_voice(self, lease: Lease, prompt: VoicePrompt) -> None:
+        # Checked again on the device's thread, where turns that began together take turns.
+        if lease.voice.state is None:
+            codes, speaker = prompt.identity
+            prepare = self._stages.code2wav.prepare_voice
+            lease.voice.state = prepare(codes, prompt.mel, speaker, lease.voice.cache)
+
+    async def _draw(
+        self,
+        inputs: list[TalkerInput],
+        deadline_s: float,
+        blocked: int,
+        unfiltered: int,
+        history: list[int],
+    ) -> list[int]:
+        """The codes drawn before any end code."""
+        temperature = self._delivery.temperature
+        utterance = TalkerRequest(
+            self._lease.talker_pages,
+            self._position,
+            inputs,
+            talker.TEMPERATURE if temperature is None else temperature,
+            noise_key(self._delivery.seed, "talker", self._utterances),
+            blocked,
+            unfiltered,
+            history,
+        )
+        drawn = await self._stages.scheduler.submit(self._stages.talker, utterance, deadline_s)
+        return drawn[: [*drawn, self._talker.end_code].index(self._talker.end_code)]
+
+    async def _decode(self, count: int, deadline_s: float, *, is_last: bool) -> Samples:
+        chunk = Chunk(
+            self._queued[: count + LOOK_AHEAD],
+            self._cache,
+            self._cache.free(self._lease.slots, count),
+            self._state,
+            is_first=not self._chunks,
+            is_last=is_last,
+            noise_key=noise_key(self._delivery.seed, "source", self._chunks),
+        )
+        sounded = await self._stages.scheduler.submit(self._stages.code2wav, chunk, deadline_s)
+        self._cache = self._cache.extended(chunk.slots, len(self._delivery.voice.mel))
+        self._state = sounded.state
+        self._chunks += 1
+        del self._queued[:count]
+        return sounded.samples

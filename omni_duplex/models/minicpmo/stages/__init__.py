@@ -1,0 +1,1 @@
+"""The batched steps that all sessions share."""

@@ -1,0 +1,201 @@
+"""Audio to Thinker embeddings: a second at a time with a paged cache, or a reference clip whole."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
+from omni_duplex.engine.cache.kv_cache import (
+    BatchShape,
+    CacheShape,
+    Ints,
+    PagePool,
+    Row,
+    round_to_pages,
+)
+from omni_duplex.engine.decoder_stage import copy_rows
+from omni_duplex.engine.graphs import Graphs
+from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.engine.weights import Weights
+from omni_duplex.models.minicpmo.config import MEL_BINS, Config
+from omni_duplex.models.minicpmo.nn import spectra
+from omni_duplex.models.minicpmo.nn.encoder_stack import WHISPER, EncoderStack
+from omni_duplex.platforms.operands import AttentionPlan
+
+UNIT_SAMPLES = INPUT_RATE_HZ
+UNIT_FRAMES = 50  # of the encoder; twice as many of mel
+
+# The authors put 560 zeros before the stream and take the spectrum of all that they retain, up
+# to 80 samples short of the unit's end. Only 105 of those mel frames are new or needed: the
+# unit's 100, two before and three after. These sizes cut out the samples that they cover.
+_SAMPLES_BEFORE, _SAMPLES_UNSEEN, _SAMPLES_MIRRORED = 1080, 80, 40
+_UNIT_START = 520  # in that cut: the centre of the unit's first mel frame
+_FIXED_FLOOR_UNITS = 4
+_NO_PEAK = -10.0
+
+
+class AudioTower:
+    def __init__(self, weights: Weights, config: Config) -> None:
+        audio, width, out = config.audio, config.audio.width, config.thinker.width
+        apm, projection = weights / "apm", weights / "audio_projection_layer"
+        self.platform = weights.platform
+        self.cache_shape = CacheShape(
+            audio.layers, audio.heads, width // audio.heads, weights.dtype
+        )
+        # The authors empty the cache when a unit and two spare frames would fill the positions.
+        self.max_cached = (config.audio_positions - 3) // UNIT_FRAMES * UNIT_FRAMES
+        self._pool_size = config.audio_pool
+        self._conv1 = apm.convolution("conv1", MEL_BINS, width, 3)
+        self._conv2 = apm.convolution("conv2", width, width, 3)
+        self._positions = apm.get("embed_positions.weight", config.audio_positions, width)
+        self._stack = EncoderStack(apm, audio, WHISPER)
+        self._project1 = projection.linear(width, {"linear1": out})
+        self._project2 = projection.linear(out, {"linear2": out})
+
+    def convolve(self, mel: Tensor, is_real: Tensor) -> Tensor:
+        """[B, 2T, bins] -> [B, T, C]. Frames that are not `is_real` [B, 2T] act as zero padding."""
+
+        def windows(x: Tensor, stride: int) -> Tensor:
+            padded = functional.pad(x * is_real[..., None], (0, 0, 1, 1))
+            return torch.cat([padded[:, tap : tap + x.shape[1] : stride] for tap in range(3)], -1)
+
+        x = functional.gelu(self._conv1(windows(mel.to(self._positions.dtype), 1)))
+        return functional.gelu(self._conv2(windows(x, 2)))
+
+    def embed(self, x: Tensor, pool: PagePool, plan: AttentionPlan) -> Tensor:
+        """Convolved frames [T, C] -> Thinker embeddings [T / 5, width]."""
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            queries = self.platform.store_qkv(qkv, pool.layers[layer], plan)
+            return self.platform.paged_attention(queries, pool.layers[layer], plan)
+
+        x = self._stack(x + self._positions.index_select(0, plan.positions), attend)
+        x = self._project2(functional.relu(self._project1(x)))
+        return x[: len(x) - len(x) % self._pool_size].view(-1, self._pool_size, x.shape[1]).mean(1)
+
+
+@dataclass(frozen=True)
+class EncodeRequest:
+    cut: Samples
+    unit_index: int
+    earlier_peak: float  # log10 mel power, over the rest of what the authors retain
+    pages: Ints
+    cached: int
+
+
+class EncodeResult(NamedTuple):
+    embeddings: Tensor  # [10, width]
+    peak: float
+    peak_if_oldest: float  # differs, as the retained audio is mirrored at its start
+
+
+class AudioStage(Stage[EncodeRequest, EncodeResult]):
+    name = "audio_encoder"
+    depth = 2
+
+    def __init__(self, encoder: AudioTower, sessions: int, resident: int, movable: bool) -> None:
+        """The pool holds `resident` whole caches, and one for reference clips."""
+        self.max_rows = min(sessions, 32)
+        self.encoder = encoder
+        page_size = encoder.platform.page_size
+        session_frames = round_to_pages(encoder.max_cached, page_size)
+        frames = (resident + 1) * session_frames
+        self.pool = PagePool(encoder.cache_shape, frames, encoder.platform, movable=movable)
+        self._reference_pages = self.pool.take(encoder.max_cached)
+        self._graphs = Graphs(encoder.platform)
+
+    def run(self, items: Sequence[EncodeRequest]) -> Sequence[EncodeResult]:
+        embeddings, peaks = self._run(items, self._graphs.pad(len(items)))
+        rows = copy_rows(embeddings[: len(items)])
+        return [EncodeResult(row, *both) for row, both in zip(rows, peaks.tolist(), strict=False)]
+
+    def warm_up(self) -> None:
+        for rows in self._graphs.sizes_to_warm(self.max_rows):
+            self._run([], rows)
+
+    def encode_reference(self, mel: Tensor) -> Tensor:
+        """[bins, frames] -> [frames / 10, width]. A block sees itself and the past."""
+        mel = mel.T[None].to(self.encoder.platform.device)
+        x = self.encoder.convolve(mel, mel.new_ones(mel.shape[:2], dtype=torch.bool))[0]
+        starts = range(0, len(x), UNIT_FRAMES)
+        rows = [Row(self._reference_pages, at, min(UNIT_FRAMES, len(x) - at)) for at in starts]
+        shape = BatchShape(len(rows), len(x), UNIT_FRAMES, len(self._reference_pages))
+        metadata = self.pool.batch_metadata(rows, shape, causal=False)
+        return self.encoder.embed(x, self.pool, self._graphs.plan(metadata))
+
+    def _run(self, items: Sequence[EncodeRequest], rows: int) -> Sequence[Tensor]:
+        cuts = np.zeros((rows, spectra.HOP * 104 + spectra.WINDOW), np.float32)
+        facts = np.zeros((2, rows), np.float32)
+        for row, item in enumerate(items):
+            cuts[row], facts[:, row] = item.cut, (item.unit_index, item.earlier_peak)
+        shape = BatchShape(rows, rows * UNIT_FRAMES, UNIT_FRAMES, len(self._reference_pages))
+        placed = [Row(item.pages, item.cached, UNIT_FRAMES) for item in items]
+        metadata = self.pool.batch_metadata(placed, shape, causal=False)
+        return self._graphs.run(self._forward, cuts, facts, metadata)
+
+    def _forward(self, cuts: Tensor, facts: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
+        unit_index, earlier_peak = facts
+        mel, peaks = streaming_mel(cuts, unit_index, earlier_peak)
+        is_real = (torch.arange(mel.shape[1], device=mel.device) >= 2) | (unit_index[:, None] > 0)
+        x = self.encoder.convolve(mel, is_real)[:, 1:-1]
+        embeddings = self.encoder.embed(x.flatten(0, 1), self.pool, plan)
+        return embeddings.view(len(cuts), -1, embeddings.shape[1]), peaks
+
+
+def streaming_mel(cuts: Tensor, unit_index: Tensor, earlier_peak: Tensor) -> tuple[Tensor, Tensor]:
+    """The encoder's input [B, 104, bins], and the two peaks [B, 2] of `EncodeResult`."""
+    log_mel = spectra.log_power(cuts)
+    frame_peaks = log_mel.amax(1)
+    floor = torch.maximum(frame_peaks.amax(1), earlier_peak) - spectra.RANGE_LOG10
+    floor = torch.where(unit_index < _FIXED_FLOOR_UNITS, _NO_PEAK, floor)
+    mel = spectra.whisper_scale(log_mel[..., :-1], floor[:, None, None])
+
+    start = cuts[:, _UNIT_START : _UNIT_START + spectra.HOP + spectra.WINDOW // 2]
+    mirrored = torch.cat([start[:, 1 : 1 + spectra.WINDOW // 2].flip(1), start], 1)
+    as_oldest = torch.cat([spectra.log_power(mirrored).amax(1), frame_peaks[:, 4:102]], 1)
+    return mel.mT, torch.stack([frame_peaks[:, 2:102].amax(1), as_oldest.amax(1)], 1)
+
+
+# Given the frames that it holds and those to be added, a session's pages for one step.
+AudioCache: TypeAlias = Callable[[int, int], AbstractAsyncContextManager[Ints]]
+
+
+class AudioStream:
+    """One session's place in its microphone stream."""
+
+    def __init__(self, stage: AudioStage, cache: AudioCache) -> None:
+        self._stage = stage
+        self._cache = cache
+        self._before = silence(_SAMPLES_BEFORE)
+        self._unit_index = 0
+        self._retained: deque[tuple[float, float]] = deque()  # each earlier second's two peaks
+        self.cached = 0
+
+    async def encode(self, scheduler: Scheduler, samples: Samples, deadline_s: float) -> Tensor:
+        if len(self._retained) == 29:  # with this unit, 30 s: the oldest 10 go
+            self._retained = deque(list(self._retained)[10:])
+        peaks = [both[index == 0] for index, both in enumerate(self._retained)]
+        cached = self.cached % self._stage.encoder.max_cached
+        seen = np.concatenate([self._before, samples[:-_SAMPLES_UNSEEN]])
+        cut = np.concatenate([seen, seen[-2 : -2 - _SAMPLES_MIRRORED : -1]])
+        asked_s = time.monotonic()
+        async with self._cache(cached, UNIT_FRAMES) as pages:
+            deadline_s += time.monotonic() - asked_s  # if its round has left, it takes the next
+            second = EncodeRequest(
+                cut, self._unit_index, max(peaks, default=_NO_PEAK), pages, cached
+            )
+            encoded = await scheduler.submit(self._stage, second, deadline_s)
+
+        self._before = samples[-_SAMPLES_BEFORE:]
+        self._unit_index += 1
+        self._retained.append((encoded.peak, encoded.peak_if_oldest))
+        self.cached = cached + UNIT_FRAMES
+        return encoded.embeddings

@@ -1,0 +1,109 @@
+"""Tiles to Thinker embeddings: SigLIP, then a resampler that asks it 64 learned questions."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from omni_duplex.engine.decoder_stage import copy_rows
+from omni_duplex.engine.scheduler import Stage
+from omni_duplex.engine.weights import Weights
+from omni_duplex.models.minicpmo.config import Config
+from omni_duplex.models.minicpmo.nn.encoder_stack import SIGLIP, EncoderStack
+from omni_duplex.models.minicpmo.stages.images import Tile
+
+_RESAMPLER_HEAD_SIZE = 128
+
+
+class _Resampler:
+    def __init__(self, weights: Weights, inputs: int, width: int, queries: int) -> None:
+        ops = self._ops = weights.platform
+        projections = weights.get("attn.in_proj_weight", 3 * width, width).chunk(3)
+        biases = weights.get("attn.in_proj_bias", 3 * width).chunk(3)
+        self._to_query, self._to_key, self._to_value = map(ops.linear, projections, biases)
+        self._questions = weights.get("query", queries, width)
+        self._widen = weights.linear(inputs, {"kv_proj": width}, False)
+        self._query_norm, self._input_norm, self._output_norm = (
+            weights.norm(name, width, 1e-6) for name in ("ln_q", "ln_kv", "ln_post")
+        )
+        self._merge = weights.linear(width, {"attn.out_proj": width})
+        self._project = weights.get("proj", width, width)
+
+    def __call__(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        """Patches [B, rows * columns, C] -> [B, queries, width]."""
+        x = self._ops.add_layer_norm(self._widen(x), None, *self._input_norm)[0]
+        questions = self._ops.add_layer_norm(self._questions, None, *self._query_norm)[0]
+        queries = self._to_query(questions).expand(len(x), -1, -1)
+        keys = self._to_key(x + _grid_sinusoids(rows, columns, x.shape[2], x.device).to(x.dtype))
+        heads = (
+            torch.unflatten(each, 2, (-1, _RESAMPLER_HEAD_SIZE))
+            for each in (queries, keys, self._to_value(x))
+        )
+        x = self._merge(self._ops.attention(*heads).flatten(2))
+        return self._ops.add_layer_norm(x, None, *self._output_norm)[0] @ self._project
+
+
+@lru_cache(4)
+def _grid_sinusoids(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
+    """[rows * columns, width]: sines and cosines of the column, then of the row."""
+    rates = 1 / 10000 ** (torch.arange(width // 4, device=device) / (width // 4))
+    patch = torch.arange(rows * columns, device=device)[:, None]
+    across, down = patch % columns * rates, patch // columns * rates
+    return torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], 1)
+
+
+def _table_indexes(patches: int, table_side: int) -> Tensor:
+    """The position table's line for each patch of a side. float32 decides the ties, as trained."""
+    step = (1 / torch.tensor(patches)).item()
+    edges = torch.arange(1 / table_side, 1.0, 1 / table_side)
+    return torch.bucketize(torch.arange(0, 1 - 1e-6, step)[:patches], edges, right=True)
+
+
+class VisionStage(Stage[Tile, Tensor]):
+    """Gives [queries, width]. Tiles of one size share a batch.
+
+    Not graphed: sizes are the client's choice, and one tile already keeps a card busy.
+    """
+
+    name = "vision"
+    max_rows = 8
+    depth = 1
+
+    def __init__(self, weights: Weights, config: Config) -> None:
+        vision, vpm = config.vision, weights / "vpm"
+        width, patch = vision.encoder.width, vision.patch_size
+        self._config = vision
+        self._ops = weights.platform
+        embeddings = vpm / "embeddings"
+        self._patch_weight = embeddings.get("patch_embedding.weight", width, 3, patch, patch)
+        self._patch_bias = embeddings.get("patch_embedding.bias", width)
+        self._positions = embeddings.get("position_embedding.weight", vision.table_side**2, width)
+        self._stack = EncoderStack(vpm, vision.encoder, SIGLIP, vision.epsilon)
+        self._resampler = _Resampler(
+            weights / "resampler", width, config.thinker.width, vision.queries
+        )
+
+    def fits(self, batch: Sequence[Tile], item: Tile) -> bool:
+        return item.shape == batch[0].shape
+
+    def run(self, items: Sequence[Tile]) -> Sequence[Tensor]:
+        patch, side = self._config.patch_size, self._config.table_side
+        rows, columns = items[0].shape[0] // patch, items[0].shape[1] // patch
+        pixels = self._ops.upload(np.stack(items)).float() / 127.5 - 1
+        patches = pixels.view(-1, rows, patch, columns, patch, 3).permute(0, 1, 3, 5, 2, 4)
+        patches = patches.reshape(len(items), rows * columns, -1).to(self._positions.dtype)
+        lines = _table_indexes(rows, side)[:, None] * side + _table_indexes(columns, side)
+        x = functional.linear(patches, self._patch_weight.flatten(1), self._patch_bias)
+        x = x + self._positions[self._ops.upload(lines.flatten().numpy())]
+
+        def attend(_: int, qkv: Tensor) -> Tensor:
+            heads = torch.unflatten(qkv, 2, (3, self._config.encoder.heads, -1))
+            return self._ops.attention(*heads.unbind(2))
+
+        return copy_rows(self._resampler(self._stack(x, attend), rows, columns))
+
+    def warm_up(self) -> None:
+        self.run([np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)])

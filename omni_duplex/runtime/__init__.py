@@ -1,0 +1,1 @@
+"""What every model needs to hold a session."""
