@@ -29,12 +29,12 @@ from piper import PiperVoice, SynthesisConfig
 from talking import INSTRUCTIONS, Talker, Turn
 
 from omni_duplex.audio.resample import resample
+from omni_duplex.bench.clips import CLIP_RATE_HZ
 from omni_duplex.bench.target import Target
 from omni_duplex.client import Realtime
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples, silence
-from omni_duplex.models.cascade.local_chat import DEFAULT_LLM
-from omni_duplex.models.cascade.model import DEFAULT_STT
-from omni_duplex.models.piper.tts import DEFAULT_VOICE, find_voice
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.models import ModelOptions, registry
+from omni_duplex.models.cascade.options import DEFAULT_LLM, DEFAULT_STT, DEFAULT_TTS
 
 QUESTIONS = (
     "Why is the sky blue?",
@@ -50,7 +50,7 @@ MIN_SPEED_UP, MAX_MEMORY_GB = 3, 4
 
 class Baseline:
     def __init__(self, stt: str, llm: str, tts: str) -> None:
-        self.voice = PiperVoice.load(find_voice(tts))
+        self.voice = PiperVoice.load(registry.download(ModelOptions(tts)))
         self._processor = transformers.WhisperProcessor.from_pretrained(stt)
         self._whisper = transformers.WhisperForConditionalGeneration.from_pretrained(stt)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(llm)
@@ -58,9 +58,9 @@ class Baseline:
 
     @torch.inference_mode()
     def first_audio_s(self, clip: Samples) -> float:
-        samples = resample(clip, OUTPUT_RATE_HZ, INPUT_RATE_HZ)
+        samples = resample(clip, OUTPUT_RATE_HZ, CLIP_RATE_HZ)
         began_s = time.monotonic()
-        features = self._processor(samples, sampling_rate=INPUT_RATE_HZ, return_tensors="pt")
+        features = self._processor(samples, sampling_rate=CLIP_RATE_HZ, return_tensors="pt")
         heard = self._whisper.generate(features.input_features, language="en")
         text = self._processor.decode(heard[0], skip_special_tokens=True).strip()
         messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": text}]
@@ -166,7 +166,7 @@ def main() -> int:
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--stt", default=DEFAULT_STT)
     parser.add_argument("--llm", default=DEFAULT_LLM)
-    parser.add_argument("--tts", default=DEFAULT_VOICE)
+    parser.add_argument("--tts", default=DEFAULT_TTS)
     parser.add_argument("--fill", type=int, default=4, help="sessions to fill, for peak memory")
     transformers.logging.set_verbosity_error()
     result = asyncio.run(measure(parser.parse_args()))

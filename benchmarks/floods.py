@@ -16,10 +16,9 @@ from typing import Any
 import httpx
 
 from omni_duplex import bench
-from omni_duplex.bench.clips import data_url, read_clip, wav_file
+from omni_duplex.bench.clips import CLIP_RATE_HZ, data_url, read_clip, wav_file
 from omni_duplex.bench.target import Target
 from omni_duplex.client import Realtime, ServerError, SpeechStream
-from omni_duplex.core.pcm import INPUT_RATE_HZ
 
 SPEECH_FILE = Path(bench.__file__).parent / "data/speech.flac"
 HTTP_CALLERS = 96  # half as many again as the default limit
@@ -84,14 +83,14 @@ class Flood:
         """No two requests have the same reference clip."""
 
         async def post() -> None:
-            clip = self._speech[next(self._turns) :][: 6 * INPUT_RATE_HZ]
-            voice = {"ref_audio": data_url(wav_file(clip, INPUT_RATE_HZ))}
+            clip = self._speech[next(self._turns) :][: 6 * CLIP_RATE_HZ]
+            voice = {"ref_audio": data_url(wav_file(clip, CLIP_RATE_HZ))}
             await self._post("/v1/audio/speech", json=self._speech_request() | voice)
 
         await self._repeat(post, HTTP_CALLERS)
 
     async def uploads(self) -> None:
-        files = {"file": ("a.wav", wav_file(self._speech[: 5 * INPUT_RATE_HZ], INPUT_RATE_HZ))}
+        files = {"file": ("a.wav", wav_file(self._speech[: 5 * CLIP_RATE_HZ], CLIP_RATE_HZ))}
         await self._repeat(
             lambda: self._post("/v1/audio/transcriptions", files=files), HTTP_CALLERS
         )

@@ -14,13 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_duplex.core.settings import Duplex, Script, Settings
+from omni_duplex.core.priority import Priority, Ticket
+from omni_duplex.core.settings import Settings
 from omni_duplex.engine.scheduler import Stage
+from omni_duplex.models import load_model
 from omni_duplex.models.minicpmo.model import MiniCpm
-from omni_duplex.models.minicpmo.session.dialogue import Dialogue, Unit
+from omni_duplex.models.minicpmo.options import Script, SessionOptions
+from omni_duplex.models.minicpmo.session.dialogue import Dialogue
 from omni_duplex.models.options import ModelOptions
+from omni_duplex.runtime.frame_queue import Frame
 
-SPEAKING = Settings(duplex=Duplex(script=Script(listen_units=0, speak_units=1000)))
+SPEAKING = Settings(model_options=SessionOptions(script=Script(listen_units=0, speak_units=1000)))
 CONTEXT_TOKENS = 1800
 UNITS = 4
 
@@ -44,11 +48,15 @@ async def measure(model: MiniCpm, cohort: int, spent_s: dict[str, float], kernel
 
     async def speak(units: int) -> None:
         for _ in range(units):
-            unit = Unit(samples, time.monotonic())
-            await asyncio.gather(*(each.run_unit(unit, SPEAKING, None) for each in dialogues))
+            unit, ticket = Frame(samples), Ticket.issue(Priority.SESSION)
+            await asyncio.gather(
+                *(each.run_unit(unit, SPEAKING, None, ticket) for each in dialogues)
+            )
 
     for dialogue in dialogues:
-        await dialogue.add_message("user", "a" * (CONTEXT_TOKENS - 200), SPEAKING, 0)
+        await dialogue.add_message(
+            "user", "a" * (CONTEXT_TOKENS - 200), SPEAKING, Ticket.issue(Priority.SESSION)
+        )
     await speak(2)
     spent_s.clear()
     start_s = time.perf_counter()
@@ -74,15 +82,16 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(relativeCreated)6d ms %(message)s")
     sessions = max(arguments.cohorts)
-    model = MiniCpm(
+    loaded = load_model(
         ModelOptions(arguments.folder, load_format="dummy", max_sessions=sessions, max_context=2048)
     )
+    model = loaded.conversations
     stages, spent_s = model.stages, defaultdict[str, float](float)
     for stage in (stages.audio, stages.thinker, stages.speech.talker, stages.speech.code2wav):
         time_calls(stage, spent_s)
     for cohort in arguments.cohorts:
         asyncio.run(measure(model, cohort, spent_s, arguments.kernels))
-    model.close()
+    loaded.close()
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from piper import PiperVoice
 from websockets.sync.client import ClientConnection, connect
 
 from omni_duplex.entrypoints.speech.stream_wire import MAX_MESSAGE_BYTES
-from omni_duplex.models.piper.tts import DEFAULT_VOICE, find_voice
+from omni_duplex.models import ModelOptions, registry
+from omni_duplex.models.cascade.options import DEFAULT_TTS
 
 SENTENCE = "The quick brown fox jumps over the lazy dog near the river."
 FRAME_PATTERNS = ("a.", ".", "Hi. ", "A. (1, ", "_", "[a](")
@@ -99,11 +100,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--url", default="ws://127.0.0.1:8000")
-    parser.add_argument("--tts", default=DEFAULT_VOICE)
+    parser.add_argument("--tts", default=DEFAULT_TTS)
     parser.add_argument("--runs", type=int, default=15)
     arguments = parser.parse_args()
     url, runs = arguments.url, range(arguments.runs)
-    stock = PiperVoice.load(find_voice(arguments.tts))
+    stock = PiperVoice.load(registry.download(ModelOptions(arguments.tts)))
     time_stock_s(stock)
 
     with stream(url) as socket:

@@ -12,7 +12,7 @@ from omni_duplex.audio.containers import Frame, invalid_audio, read_frames
 from omni_duplex.audio.downmix import BLOCK_SAMPLES, downmix
 from omni_duplex.audio.resample import Resampler, resample
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.settings import ReferenceClip
 
 MAX_REFERENCE_S = 16.0
@@ -65,7 +65,7 @@ def reference_clip(data: bytes, param: str) -> ReferenceClip:
         pieces = [resample(run[: int(MAX_REFERENCE_S * hz)], hz, rate_hz) for hz, run in runs]
         return np.concatenate(pieces)[: int(MAX_REFERENCE_S * rate_hz)]
 
-    return ReferenceClip(hashlib.sha256(data).hexdigest(), at(INPUT_RATE_HZ), at(OUTPUT_RATE_HZ))
+    return ReferenceClip(hashlib.sha256(data).hexdigest(), at(16_000), at(24_000))
 
 
 def reference_clip_from_url(data_url: str, param: str) -> ReferenceClip:

@@ -9,12 +9,14 @@ from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.bench.results import BenchError
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import Samples
 
 _MAX_CLIP_S = 3600
 
+CLIP_RATE_HZ = 16_000  # of the audio that the benchmarks send, and that their judge hears
 
-def read_clip(path: Path, rate_hz: int = INPUT_RATE_HZ) -> Samples:
+
+def read_clip(path: Path, rate_hz: int = CLIP_RATE_HZ) -> Samples:
     try:
         return decode_file(path.read_bytes(), rate_hz, _MAX_CLIP_S, "audio")
     except Refused as refusal:

@@ -18,6 +18,10 @@ class Exhausted(Refused):
         super().__init__("resource_exhausted", message)
 
 
+class ResponseFailed(Exception):
+    """One response cannot go on. The message is for the client."""
+
+
 class SpeechCutShort(Exception):
     """Speech reached its length budget. The audio before it was delivered and is good."""
 

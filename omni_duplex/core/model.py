@@ -1,24 +1,38 @@
-"""The interface that every served model implements."""
+"""What a model is: any of three facets. The routes that a server has follow from them."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeVar
 
+from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import Item
 from omni_duplex.core.outputs import Output
 from omni_duplex.core.pcm import Samples
-from omni_duplex.core.settings import ReadAloud, Sampling, Settings, Transcription, Voice
+from omni_duplex.core.priority import Ticket
+from omni_duplex.core.schema import Schema
+from omni_duplex.core.settings import (
+    ReadAloud,
+    Sampling,
+    Settings,
+    Transcription,
+    TurnDetection,
+    Voice,
+)
+
+_Facet = TypeVar("_Facet")
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    decides_to_listen: bool = False  # runs in one-second units and takes turns by itself
+    decides_to_listen: bool = False  # runs frame by frame and takes turns by itself
     clones_voices: bool = False
     sees_frames: bool = False
     calls_tools: bool = False
     transcribes: bool = False
     times_words: bool = False
     follows_scripts: bool = False  # its weights are random, so a client may script its turns
+    converses: bool = True
+    speaks: bool = True  # reads text aloud on the speech routes
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,7 @@ class ResponseRequest:
     settings: Settings  # the session's, with this response's overrides
     items: tuple[Item, ...]  # what to answer
     out_of_band: bool = False  # leaves the conversation untouched and may overlap others
-    to_read: ReadAloud | None = None  # out of band only: speak this instead of answering
+    to_read: ReadAloud | None = None  # speak this instead of answering
 
 
 class Conversation(Protocol):
@@ -49,21 +63,30 @@ class Conversation(Protocol):
     nothing. Every response, requested or `Started`, yields one `Ended` unless it is cancelled.
     """
 
+    rate_hz: int  # of its input, in which positions are counted
+    is_duplex: bool  # it runs frame by frame, and acts on seeded text by itself
+
     def configure(self, settings: Settings) -> None: ...
 
     def hear(self, heard: Heard) -> None: ...
 
-    def commit(self, clip_id: str, samples: Samples) -> None:
-        """`samples` are a finished user turn: streamed audio, or an item made from a clip."""
+    def discard(self, before_sample: int) -> None:
+        """That input will not be committed."""
+
+    def commit(self, clip_id: str, start_sample: int, end_sample: int) -> None:
+        """That stretch of the input is a finished user turn."""
+
+    def add_clip(self, clip_id: str, samples: Samples) -> None:
+        """A user turn that came whole, in an item."""
 
     def flush(self) -> None:
-        """The client ended its input: forget an unfinished utterance, use a partial unit."""
+        """The client ended its input: forget an unfinished utterance, use a partial frame."""
 
     def clear(self) -> None:
         """The client discarded its uncommitted input."""
 
     def tell(self, item: Item) -> None:
-        """The client added an item to the conversation. A clip in it follows in `commit`."""
+        """The client added an item to the conversation. A clip in it follows in `add_clip`."""
 
     def respond(self, request: ResponseRequest) -> None:
         """Start a response. It supersedes one that the model has just started by itself."""
@@ -114,42 +137,123 @@ class Usage:
     device_memory_peak_bytes: int
 
 
+class Conversations(Protocol):
+    capabilities: Capabilities
+    rate_hz: int  # of the input
+    frame_s: float | None  # None for a turn-based model
+    session_options: type[Schema]  # the family's own fields of a session's `extra_body`
+
+    @property
+    def max_sessions(self) -> int: ...
+
+    async def open(self, settings: Settings) -> Conversation:
+        """Admit a session, or raise `Exhausted` or another `Refused`."""
+
+
 class TextToSpeech(Protocol):
-    """The part of a model that reads text aloud."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def capabilities(self) -> Capabilities: ...
+    capabilities: Capabilities
 
     @property
     def voices(self) -> Sequence[str]:
         """Voice names, the default first."""
 
-    def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
+    def speak(self, request: SpeechRequest, ticket: Ticket) -> AsyncGenerator[SpeechChunk, None]:
         """Read text aloud. `Refused` comes before any audio, `SpeechCutShort` after it.
 
         Closing the generator stops the work.
         """
 
-    def close(self) -> None:
-        """End the model's threads and child processes."""
+
+class SpeechToText(Protocol):
+    rate_hz: int
+
+    def check(self, options: Transcription) -> None:
+        """Refuse a language that the model does not know."""
+
+    async def transcribe(
+        self,
+        samples: Samples,
+        options: Transcription,
+        ticket: Ticket,
+        detection: TurnDetection | None = None,
+    ) -> Recognition:
+        """Audio of any length to text. `detection` says what the session takes for speech."""
 
 
-class Model(TextToSpeech, Protocol):
-    """A loaded and warmed-up model. Its methods are called on one event loop at a time."""
-
-    @property
-    def max_sessions(self) -> int: ...
+class Engine(Protocol):
+    """What the facets run on."""
 
     @property
     def healthy(self) -> bool: ...
 
     def usage(self) -> Usage: ...
 
-    async def open(self, settings: Settings) -> Conversation:
-        """Admit a session, or raise `Exhausted` or another `Refused`."""
+    def close(self) -> None: ...
 
-    async def transcribe(self, samples: Samples, options: Transcription) -> Recognition:
-        """Audio of any length to text. `Refused` unless the model `transcribes`."""
+
+@dataclass(frozen=True)
+class Facets:
+    conversations: Conversations | None = None
+    text_to_speech: TextToSpeech | None = None
+    speech_to_text: SpeechToText | None = None
+
+
+class Model:
+    """A loaded and warmed-up model. It is used on one event loop at a time.
+
+    Asking for a facet that it lacks raises a `Refused` that says so.
+    """
+
+    def __init__(self, name: str, facets: Facets, engine: Engine) -> None:
+        self.name = name
+        self.facets = facets
+        self._engine = engine
+        talking, reading = (
+            each.capabilities if each else Capabilities()
+            for each in (facets.conversations, facets.text_to_speech)
+        )
+        self.capabilities = replace(
+            talking,  # a voice may come from a model that can do more than read aloud
+            clones_voices=talking.clones_voices or reading.clones_voices,
+            times_words=talking.times_words or reading.times_words,
+            converses=facets.conversations is not None,
+            speaks=facets.text_to_speech is not None,
+            transcribes=facets.speech_to_text is not None,
+        )
+
+    @property
+    def conversations(self) -> Conversations:
+        return self._required(self.facets.conversations, "hold conversations")
+
+    @property
+    def text_to_speech(self) -> TextToSpeech:
+        return self._required(self.facets.text_to_speech, "read text aloud")
+
+    @property
+    def speech_to_text(self) -> SpeechToText:
+        remedy = ": the server was started without --stt" if self.facets.conversations else ""
+        return self._required(self.facets.speech_to_text, f"transcribe{remedy}")
+
+    @property
+    def voices(self) -> Sequence[str]:
+        return self.facets.text_to_speech.voices if self.facets.text_to_speech else ()
+
+    @property
+    def max_sessions(self) -> int:
+        return self.facets.conversations.max_sessions if self.facets.conversations else 0
+
+    @property
+    def healthy(self) -> bool:
+        return self._engine.healthy
+
+    def usage(self) -> Usage:
+        return self._engine.usage()
+
+    def close(self) -> None:
+        """End the model's threads and child processes."""
+        self._engine.close()
+
+    def _required(self, facet: _Facet | None, task: str) -> _Facet:
+        if facet is None:
+            raise Refused("unsupported_model", f"{self.name} cannot {task}.", "model")
+        return facet

@@ -95,7 +95,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class UnitEnded:
-    """A native duplex model finished a one-second unit; its text and audio came before."""
+    """A duplex model finished a frame, which the wire calls a unit. Its output came before."""
 
     unit_index: int
     is_listen: bool

@@ -1,4 +1,4 @@
-"""Audio as it crosses the Model interface: mono float32 in [-1, 1] at two fixed rates."""
+"""Audio between a model and its clients: mono float32 in [-1, 1]. Input is at the model's rate."""
 
 from typing import TypeAlias
 
@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 Samples: TypeAlias = NDArray[np.float32]
 
-INPUT_RATE_HZ = 16_000
 OUTPUT_RATE_HZ = 24_000
 
 

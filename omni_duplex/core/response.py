@@ -1,10 +1,38 @@
 """The output side of a session: one response, from its creation to its only terminal event."""
 
 from dataclasses import replace
+from enum import Enum, auto
 
 from omni_duplex.core import events, outputs
 from omni_duplex.core.events import Event, Place, Response
 from omni_duplex.core.items import FunctionCall, History, ItemStatus, Message, Span, new_id
+
+
+class ResponsePhase(Enum):
+    """Of the response that writes to the conversation. Out-of-band ones come and go beside it."""
+
+    NONE = auto()
+    ACTIVE = auto()
+    ACTIVE_AND_OWED = auto()  # a user's turn ended meanwhile, and is answered next
+    OWED = auto()  # that answer starts before the session does anything else
+    INTERRUPTED = auto()  # the client's own cancels of it may still be on their way
+
+
+_NONE, _ACTIVE, _ACTIVE_AND_OWED, _OWED, _INTERRUPTED = ResponsePhase
+_STOPS = {"cancel": _NONE, "interrupt": _INTERRUPTED}
+_STARTS = {"begin": _ACTIVE, "turn_ends": _OWED}
+RESPONSE_TRANSITIONS = {
+    _NONE: _STARTS,
+    _ACTIVE: {"end": _NONE, "turn_ends": _ACTIVE_AND_OWED, **_STOPS},
+    _ACTIVE_AND_OWED: {
+        "end": _OWED,
+        "turn_ends": _ACTIVE_AND_OWED,
+        "user_speaks": _ACTIVE,
+        **_STOPS,
+    },
+    _OWED: {"begin": _ACTIVE},
+    _INTERRUPTED: {"begin_out_of_band": _NONE, **_STARTS},
+}
 
 
 class OpenResponse:

@@ -1,9 +1,12 @@
 """A realtime session as a state machine without I/O.
 
 The client's commands are method calls and the model's outputs go to `observe`; each returns the
-events to send. A command that raises `Refused` has changed nothing. Input (`InputBuffer`) and
-responses (`OpenResponse`) are separate machines, since both sides can talk at once. Time is
+events to send. A command that raises `Refused` has changed nothing. Input (`InputSpan`) and
+responses (`ResponsePhase`) are separate machines, since both sides can talk at once. Time is
 samples received, never the clock.
+
+Every response starts here: one that the client asks for, the answer to a detected turn or to seeded
+text, and a turn that a duplex model has begun, which is accepted only if none is active.
 """
 
 from collections.abc import Mapping
@@ -12,21 +15,19 @@ from dataclasses import replace
 from omni_duplex.core import events, outputs
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.events import Event, Response
-from omni_duplex.core.input_buffer import InputBuffer, InputPhase
+from omni_duplex.core.input_span import InputPhase, InputSpan
 from omni_duplex.core.items import MAX_CHARACTERS, History, Item, Message, count_characters, new_id
 from omni_duplex.core.model import Conversation, Heard, ResponseRequest
 from omni_duplex.core.outputs import Ended, Ending
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
-from omni_duplex.core.response import OpenResponse
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+from omni_duplex.core.phases import Phases
+from omni_duplex.core.response import RESPONSE_TRANSITIONS, OpenResponse, ResponsePhase
+from omni_duplex.core.seed import Seed
 from omni_duplex.core.settings import ReadAloud, Settings
 
 MAX_OUT_OF_BAND_RESPONSES = 16
 # Audio that nobody took for speech stays this long, in case the client commits it anyway.
-KEPT_QUIET_SAMPLES = 10 * INPUT_RATE_HZ
-
-
-def _ms(sample: int) -> int:
-    return sample * 1000 // INPUT_RATE_HZ
+KEPT_QUIET_S = 10
 
 
 class Session:
@@ -34,13 +35,16 @@ class Session:
         self, conversation: Conversation, settings: Settings, max_input_s: float = 360
     ) -> None:
         self.settings = settings
+        self.rate_hz = conversation.rate_hz
         self._conversation = conversation
-        self._max_input_samples = int(max_input_s * INPUT_RATE_HZ)
+        self._max_input_s = max_input_s
         self._history = History()
-        self._input = InputBuffer()
+        self._input = InputSpan(conversation)
         self._responses: dict[str, OpenResponse] = {}
-        self._answer_owed = False  # a detected turn ended while a response was still playing
-        self._interrupted_id: str | None = None  # the client's own cancels may be on their way
+        self._phases = Phases(RESPONSE_TRANSITIONS, ResponsePhase.NONE)
+        self._latest_id: str | None = None  # of the responses that write to the conversation
+        self._seed = self._seed_of(settings)
+        self._answered_if_words: set[str] = set()  # committed clips that await their transcript
 
     @property
     def is_responding(self) -> bool:
@@ -49,37 +53,49 @@ class Session:
     @property
     def active_response_id(self) -> str | None:
         """The response that is writing to the conversation; there is at most one."""
-        in_band = (id_ for id_, each in self._responses.items() if not each.response.out_of_band)
-        return next(in_band, None)
+        return self._latest_id if self._latest_id in self._responses else None
 
     @property
     def buffered_input_samples(self) -> int:
         return len(self._input)
 
     def configure(self, settings: Settings) -> None:
+        has_begun = self._input.end_sample or self._latest_id
+        is_reseeded = settings.opening != self.settings.opening
+        if has_begun and is_reseeded and not self._conversation.is_duplex:
+            message = "Seeded text cannot change once the conversation has begun."
+            raise Refused("invalid_value", message, "session.initial_user_text")
         self._conversation.configure(settings)
         self.settings = settings
+        if not has_begun:
+            self._seed = self._seed_of(settings)
 
-    def append_audio(self, heard: Heard) -> None:
+    def append_audio(self, heard: Heard) -> list[Event]:
         # A model that decides by itself has used the audio already; a commit only marks a turn.
         streaming = self.settings.duplex.model_decides and self.settings.turn_detection is None
-        if not streaming and len(self._input) + len(heard.samples) > self._max_input_samples:
+        buffered_s = (len(self._input) + len(heard.samples)) / self.rate_hz
+        if not streaming and buffered_s > self._max_input_s:
             raise Refused(
                 "input_audio_buffer_full",
-                f"The input buffer holds at most {self._max_input_samples // INPUT_RATE_HZ} s. "
+                f"The input buffer holds at most {self._max_input_s:g} s. "
                 "This audio was not added: commit, clear or send more slowly.",
                 "audio",
             )
         self._conversation.hear(heard)
-        self._input.append(heard.samples)
+        self._input.end_sample += len(heard.samples)
         if streaming:
-            self._input.drop_before(self._input.end_sample - 3 * KEPT_QUIET_SAMPLES)
+            self._input.drop_before(self._input.end_sample - 3 * KEPT_QUIET_S * self.rate_hz)
+        is_due = self._seed.is_due(self._input.end_sample, heard.force_listen)
+        return self._answer(items=()) if is_due and not self.active_response_id else []
 
-    def commit_audio(self) -> list[Event]:
+    def commit_audio(self, answer_if_words: bool = False) -> list[Event]:
         if not len(self._input):
             raise Refused("input_audio_buffer_commit_empty", "The input audio buffer is empty.")
+        clip_id = self._input.item_id
         told = self._commit(self._input.end_sample)
         self._conversation.flush()
+        if answer_if_words:
+            self._answered_if_words.add(clip_id)
         return told
 
     def clear_audio(self) -> None:
@@ -99,7 +115,7 @@ class Session:
             item = replace(item, clip_id=clip_id)
         self._conversation.tell(item)
         if audio is not None:
-            self._conversation.commit(clip_id, audio)
+            self._conversation.add_clip(clip_id, audio)
         self._history.insert(item, previous_item_id)
         return [events.ItemAdded(item, self._history.previous_id(item.id))]
 
@@ -158,25 +174,37 @@ class Session:
             )
         response = Response(new_id("resp"), settings or self.settings, metadata, out_of_band)
         context = self._history.snapshot() if items is None else items
+        seed = self._seed
+        if not out_of_band:
+            to_read = seed.to_read if seed.is_owed and not context else None
+            context = (*seed.items, *context)
         self._conversation.respond(
             ResponseRequest(response.id, response.settings, context, out_of_band, to_read)
         )
+        if not out_of_band:
+            seed.is_owed &= not (to_read or seed.items)
+            self._answered_if_words.clear()
         return self._begin(response)
 
+    def respond_unless_busy(self) -> list[Event]:
+        return [] if self.active_response_id else self.create_response()
+
     def cancel_response(self, response_id: str | None = None) -> list[Event]:
-        if self._interrupted_id and (not response_id or response_id == self._interrupted_id):
+        if self._phases.now is ResponsePhase.INTERRUPTED and response_id in (
+            None,
+            "",
+            self._latest_id,
+        ):
             return []
         response_id = response_id or self.active_response_id or next(iter(self._responses), None)
         if response_id is None or response_id not in self._responses:
             # LiveKit takes this for an error unless it begins with these two words.
             message = "Cancellation failed: no such response is in progress."
             raise Refused("response_cancel_not_active", message)
-        self._answer_owed = False
         return self._stop(Ended(response_id, Ending.CLIENT_CANCELLED))
 
     def end_responses(self, ending: Ending, error: str | None = None) -> list[Event]:
         """End everything in progress, as before the session closes."""
-        self._answer_owed = False
         outcomes = [Ended(id_, ending, error) for id_ in self._responses]
         return [event for outcome in outcomes for event in self._stop(outcome)]
 
@@ -188,10 +216,10 @@ class Session:
                 return self._on_speech_ended(output)
             case outputs.Scanned():
                 if self.settings.turn_detection and self._input.phase is InputPhase.QUIET:
-                    self._input.drop_before(output.sample - KEPT_QUIET_SAMPLES)
+                    self._input.drop_before(output.sample - KEPT_QUIET_S * self.rate_hz)
                 return []
             case outputs.Transcript() | outputs.TranscriptFailed():
-                return self._on_transcript(output)
+                return self._on_transcript(output) + self._answer_if_words(output)
             case outputs.UnitEnded() | outputs.InputRejected():
                 return [output]
             case outputs.Started():
@@ -203,7 +231,7 @@ class Session:
         if output.response_id not in self._responses:
             return []
         if isinstance(output, Ended):
-            return self._responses.pop(output.response_id).finish(output) + self._answer_if_owed()
+            return self._finish(output, "end") + self._answer_if_owed()
         return self._responses[output.response_id].add(output)
 
     def _on_speech_began(self, began: outputs.SpeechBegan) -> list[Event]:
@@ -212,9 +240,10 @@ class Session:
         if detection is None or began.detected_sample <= self._input.start_sample:
             return []
         self._input.begin_speech(began.start_sample)
-        self._answer_owed = False
+        if self._phases.allows("user_speaks"):
+            self._phases.advance("user_speaks")
         told: list[Event] = [
-            events.SpeechStarted(self._input.item_id, _ms(self._input.start_sample))
+            events.SpeechStarted(self._input.item_id, self._ms(self._input.start_sample))
         ]
         if detection.interrupt_response:
             told += self._interrupt(Ending.TURN_DETECTED)
@@ -224,14 +253,15 @@ class Session:
         detection = self.settings.turn_detection
         if detection is None or self._input.phase is InputPhase.QUIET:
             return []
-        told: list[Event] = [events.SpeechStopped(self._input.item_id, _ms(ended.end_sample))]
+        told: list[Event] = [events.SpeechStopped(self._input.item_id, self._ms(ended.end_sample))]
         try:
             told += self._commit(ended.end_sample)
         except Refused as refusal:
             told.append(events.TranscriptFailed(self._input.item_id, refusal.message))
             self._input.finish(ended.end_sample)
             return told
-        self._answer_owed = detection.create_response and not self.settings.duplex.model_decides
+        if detection.create_response and not self.settings.duplex.model_decides:
+            self._phases.advance("turn_ends")
         return told + self._answer_if_owed()
 
     def _on_transcript(
@@ -245,27 +275,37 @@ class Session:
         self._history.update(replace(item, text=transcript.text))
         if self.settings.transcription is None:
             return []
-        duration_s = item.audio_samples / INPUT_RATE_HZ
+        duration_s = item.audio_samples / self.rate_hz
         return [events.InputTranscribed(item.id, transcript.text, duration_s)]
 
     def _commit(self, end_sample: int) -> list[Event]:
-        samples = self._input.peek(end_sample)
-        item_id = self._input.item_id  # random, so it can name the clip too
-        item = Message(item_id, "user", None, True, audio_samples=len(samples), clip_id=item_id)
-        self._conversation.commit(item.id, samples)
+        item_id, start_sample = self._input.item_id, self._input.start_sample
+        length = max(end_sample - start_sample, 0)
+        # The item's id is random, so it can name the clip too.
+        item = Message(item_id, "user", None, True, audio_samples=length, clip_id=item_id)
+        self._conversation.commit(item_id, start_sample, start_sample + length)
         self._input.finish(end_sample)
         self._history.insert(item)
         previous_id = self._history.previous_id(item.id)
         return [events.InputCommitted(item.id, previous_id), events.ItemAdded(item, previous_id)]
 
     def _answer_if_owed(self) -> list[Event]:
-        if not self._answer_owed or self.active_response_id:
-            return []
-        self._answer_owed = False
+        return self._answer() if self._phases.now is ResponsePhase.OWED else []
+
+    def _answer_if_words(
+        self, output: outputs.Transcript | outputs.TranscriptFailed
+    ) -> list[Event]:
+        was_awaited = output.clip_id in self._answered_if_words
+        self._answered_if_words.discard(output.clip_id)
+        has_words = isinstance(output, outputs.Transcript) and output.text.strip()
+        return self._answer() if was_awaited and has_words and not self.active_response_id else []
+
+    def _answer(self, items: tuple[Item, ...] | None = None) -> list[Event]:
         try:
-            return self.create_response()
+            return self.create_response(items=items)
         except Refused as refusal:
             # No client event to answer with an error, so the response itself reports it.
+            self._seed.is_owed = False
             response = Response(new_id("resp"), self.settings)
             return self._begin(response) + self._stop(
                 Ended(response.id, Ending.FAILED, refusal.message)
@@ -273,15 +313,29 @@ class Session:
 
     def _begin(self, response: Response) -> list[Event]:
         self._responses[response.id] = OpenResponse(response, self._history)
-        self._interrupted_id = None
+        if not response.out_of_band:
+            self._phases.advance("begin")
+            self._latest_id = response.id
+        elif self._phases.allows("begin_out_of_band"):
+            self._phases.advance("begin_out_of_band")
         return [events.ResponseCreated(response)]
 
     def _interrupt(self, ending: Ending) -> list[Event]:
-        if not (active := self.active_response_id):
-            return []
-        self._interrupted_id = active
-        return self._stop(Ended(active, ending))
+        active = self.active_response_id
+        return self._stop(Ended(active, ending), "interrupt") if active else []
 
-    def _stop(self, outcome: Ended) -> list[Event]:
+    def _stop(self, outcome: Ended, cause: str = "cancel") -> list[Event]:
         self._conversation.cancel(outcome.response_id)
+        return self._finish(outcome, cause)
+
+    def _finish(self, outcome: Ended, cause: str) -> list[Event]:
+        if outcome.response_id == self._latest_id:
+            self._phases.advance(cause)
         return self._responses.pop(outcome.response_id).finish(outcome)
+
+    def _seed_of(self, settings: Settings) -> Seed:
+        is_mine = not self._conversation.is_duplex
+        return Seed(settings if is_mine else replace(settings, opening=None), self.rate_hz)
+
+    def _ms(self, sample: int) -> int:
+        return sample * 1000 // self.rate_hz

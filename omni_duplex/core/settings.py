@@ -78,42 +78,12 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class BasicWindow:
-    """Above `high_tokens`, the oldest units go until at most `low_tokens` remain."""
-
-    high_tokens: int = 8000
-    low_tokens: int = 6000
-
-
-@dataclass(frozen=True)
-class ContextWindow:
-    """Beyond `max_units`, the oldest unit goes and what it said joins a short text memory."""
-
-    max_units: int = 24
-    previous_max_tokens: int = 500
-
-
-@dataclass(frozen=True)
-class Script:
-    """Turns for a model with random weights: it listens, speaks, and repeats."""
-
-    listen_units: int = 5
-    speak_units: int = 5
-    offset_units: int = 0  # where in that cycle the session begins
-    tokens_per_unit: int = 4
-
-
-@dataclass(frozen=True)
 class Duplex:
-    """How a session runs in one-second units. Fixed when the session opens."""
+    """Who takes turns, and when the model may speak. Fixed once input has begun."""
 
     model_decides: bool = False  # the model starts responses by itself, if it is able to
-    force_listen_count: int = 0
+    force_listen_count: int = 0  # opening frames; for a turn-based model, seconds
     silence_gate: bool = True
-    max_tokens_per_unit: int = 20
-    listen_prob_scale: float = 1.0
-    window: BasicWindow | ContextWindow | None = None
-    script: Script | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +99,5 @@ class Settings:
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Mapping[str, bool | int | float | str] = field(default_factory=dict)
-    voice_in_prompt: bool = True  # without a reference clip, the prompt has the default voice
     duplex: Duplex = Duplex()
+    model_options: object = None  # the family's `session_options`, which core never reads

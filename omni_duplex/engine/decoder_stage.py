@@ -1,4 +1,4 @@
-"""The stage that feeds tokens and embeddings to a decoder and proposes each row's next token.
+"""The stage that extends sequences by tokens and embeddings, and proposes each one's next token.
 
 Prefill chunks and single decode steps of different sessions share a batch.
 """
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omni_duplex.core.priority import Ticket
 from omni_duplex.engine import sampling
 from omni_duplex.engine.cache.kv_cache import BatchShape, Ints, PagePool, Row
 from omni_duplex.engine.graphs import Graphs
@@ -72,7 +73,7 @@ def look_up(platform: Platform, table: Tensor, tokens: Sequence[Token], padded: 
 @dataclass(frozen=True)
 class ExtendRequest:
     pages: Ints
-    start: int
+    cached_len: int
     tokens: Sequence[Token]
     # How to sample after each of the last tokens: none, one, or two if the last is a guess.
     steps: Sequence[SamplingStep] = ()
@@ -107,16 +108,18 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
         self._sample = sample or self._platform.sample
         self._graphs = Graphs(self._platform)
 
-    async def feed(
-        self, scheduler: Scheduler, feed: ExtendRequest, deadline_s: float
+    async def extend(
+        self, scheduler: Scheduler, request: ExtendRequest, ticket: Ticket
     ) -> list[ExtendResult]:
-        """Submit `feed` in chunks, so that a long prompt lets more urgent work in between."""
-        results, count, start = [], len(feed.tokens), 0
+        """Submit `request` in chunks, so that a long prompt lets more urgent work in between."""
+        results, count, start = [], len(request.tokens), 0
         # Cut from the end, so that the last chunk holds every token that has a step.
         for end in reversed(range(count, 0, -self._platform.max_batch_tokens)):
-            steps = feed.steps if end == count else ()
-            chunk = ExtendRequest(feed.pages, feed.start + start, feed.tokens[start:end], steps)
-            results.append(await scheduler.submit(self, chunk, deadline_s))
+            steps = request.steps if end == count else ()
+            chunk = ExtendRequest(
+                request.pages, request.cached_len + start, request.tokens[start:end], steps
+            )
+            results.append(await scheduler.submit(self, chunk, ticket))
             start = end
         return results
 
@@ -167,7 +170,7 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
 
     def _decode(self, items: Sequence[ExtendRequest], shape: BatchShape) -> Sequence[Tensor]:
         """Hidden states: of every token, and of those that are to be sampled after."""
-        rows = [Row(item.pages, item.start, len(item.tokens)) for item in items]
+        rows = [Row(item.pages, item.cached_len, len(item.tokens)) for item in items]
         metadata = self.pool.batch_metadata(rows, shape, causal=True)
         ends = zip(items, metadata.query_starts[1:].tolist(), strict=False)
         places = [place for item, end in ends for place in range(end - len(item.steps), end)]

@@ -6,17 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
 
 from omni_duplex.core.errors import SetupError
 
 
-def fetch(name_or_folder: str, patterns: Sequence[str]) -> Path:
+def fetch(name_or_folder: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     """The folder itself, or the hub's cached copy of the files that match, with progress shown."""
     folder = Path(name_or_folder).expanduser()
     if folder.is_dir():
+        if revision:
+            raise SetupError(
+                f"--revision chooses among a hub's versions, but {folder} is a folder."
+            )
         return folder
     try:
-        return Path(snapshot_download(name_or_folder, allow_patterns=list(patterns)))
+        return Path(
+            snapshot_download(name_or_folder, revision=revision, allow_patterns=list(patterns))
+        )
+    except GatedRepoError as error:
+        raise SetupError(
+            f"{name_or_folder} is gated. Accept its terms on Hugging Face, and then run "
+            "'hf auth login' or set HF_TOKEN."
+        ) from error
     except Exception as error:  # the hub client's own errors, its HTTP library's and the disk's
         raise SetupError(
             f"{name_or_folder!r} is not a folder, and fetching it from Hugging Face failed: {error}"

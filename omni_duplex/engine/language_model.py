@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omni_duplex.core.errors import Exhausted, SetupError
+from omni_duplex.core.priority import Ticket
 from omni_duplex.engine.cache.kv_cache import PagePool, round_to_pages
 from omni_duplex.engine.decoder_stage import DecoderStage, ExtendRequest
 from omni_duplex.engine.hub import read_json
@@ -94,11 +95,11 @@ class TextContext:
         self._pages = model.pool.take(model.max_context)
         self._cached: list[int] = []
 
-    async def prefill(self, ids: Sequence[int], deadline_s: float) -> None:
-        await self._advance(ids, None, deadline_s)
+    async def prefill(self, ids: Sequence[int], ticket: Ticket) -> None:
+        await self._advance(ids, None, ticket)
 
     async def generate(
-        self, prompt_ids: Sequence[int], draw: SamplingParams, deadline: Callable[[], float]
+        self, prompt_ids: Sequence[int], draw: SamplingParams, next_ticket: Callable[[], Ticket]
     ) -> AsyncGenerator[int, None]:
         """Yield tokens until the context is full; the caller stops at its own end token."""
         seed, ids, penalty = fresh_seed(draw.seed), list(prompt_ids), draw.repetition_penalty
@@ -107,16 +108,14 @@ class TextContext:
             factors = dict.fromkeys(reply[-REPETITION_WINDOW:], (1 / penalty, penalty))
             key = noise_key(seed, len(reply))
             step = SamplingStep(draw.temperature, draw.top_k, draw.top_p, key, factors)
-            ids.append(await self._advance(ids, step, deadline()))
+            ids.append(await self._advance(ids, step, next_ticket()))
             yield ids[-1]
 
     def close(self) -> None:
         self._model.pool.give_back(self._pages)
         self._pages = self._pages[:0]
 
-    async def _advance(
-        self, ids: Sequence[int], step: SamplingStep | None, deadline_s: float
-    ) -> int:
+    async def _advance(self, ids: Sequence[int], step: SamplingStep | None, ticket: Ticket) -> int:
         """Make the cache hold `ids`, feeding only what follows their common prefix."""
         if len(ids) > self._model.max_context:
             raise ValueError(f"{len(ids)} tokens exceed the context of {self._model.max_context}")
@@ -127,7 +126,7 @@ class TextContext:
         if common == len(ids):
             return 0
         del self._cached[common:]  # first, so that a cancel or failure leaves a valid prefix
-        feed = ExtendRequest(self._pages, common, list(ids[common:]), [step] if step else [])
-        results = await self._model.stage.feed(self._model.scheduler, feed, deadline_s)
+        request = ExtendRequest(self._pages, common, list(ids[common:]), [step] if step else [])
+        results = await self._model.stage.extend(self._model.scheduler, request, ticket)
         self._cached = list(ids)
         return results[-1].proposals[0] if step else 0

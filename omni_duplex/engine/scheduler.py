@@ -1,41 +1,41 @@
 """Batches work across sessions, earliest deadline first, on the one thread that owns the device.
 
 Model code is straight-line logic for one session that awaits `submit`. Work goes in rounds. A round
-takes all that is due within a second, and moves it through the stages together, upstream first:
-a stage costs almost as much for one row as for sixteen, so a cohort must not split when one of its
-sessions needs another token. Later arrivals gather into the next round, and ride along meanwhile
-in any batch of the stage that they are waiting for.
+takes the tickets that are due when it begins, and moves their work through the stages together,
+upstream first: a stage costs almost as much for one row as for sixteen, so a cohort must not split
+when one of its sessions needs another token. Later arrivals gather into the next round, and ride
+along meanwhile in any batch of the stage that they are waiting for.
 
-Spare work has a queue of its own, and runs only between the sessions' rounds.
+Background work has a queue of its own, and runs only between the sessions' rounds.
 """
 
 import asyncio
 import logging
+import math
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from omni_duplex.engine import priority
-from omni_duplex.engine.workers import call_for_future
+from omni_duplex.core.priority import Priority, Ticket
+from omni_duplex.engine.priority import POLL_S, BackgroundBudget, PriorityPolicy
+from omni_duplex.engine.workers import call_for_future, usable_cores
 from omni_duplex.platforms.base import Platform
 
 logger = logging.getLogger(__name__)
-
-ROUND_REACH_S = 1.0
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class Stage(ABC, Generic[Item, Result]):
-    """A batched step. Items are plain data, and a stage keeps no session's state."""
+    """A batched step. Its items name the memory that they use, and it keeps no session's state."""
 
     name: str
     max_rows: int
@@ -61,42 +61,42 @@ class _Calls(Stage[Callable[[], Any], Any]):
 class _Waiting:
     stage: Stage[Any, Any]
     item: Any
-    deadline_s: float
+    ticket: Ticket
     result: asyncio.Future[Any]
-    since_s: float = field(default_factory=time.monotonic)
 
 
 class _Queue:
     def __init__(self) -> None:
         self.waiting: list[_Waiting] = []
-        self._round_ends_s = 0.0  # the latest deadline in the current round
+        self._round_began_s = -math.inf
 
     def sort(self) -> None:
-        """The rest of this class counts on it."""
+        """By deadline, and without cancelled items. The other methods count on it."""
         live = (each for each in self.waiting if not each.result.done())
-        self.waiting = sorted(live, key=lambda each: each.deadline_s)
+        self.waiting = sorted(live, key=lambda each: each.ticket.deadline_s)
 
     @property
     def is_between_rounds(self) -> bool:
-        return not self.waiting or self.waiting[0].deadline_s > self._round_ends_s
+        return next(self._stages_in_round(), None) is None
 
-    @property
-    def waited_s(self) -> float | None:
-        now_s = time.monotonic()
-        return max((now_s - each.since_s for each in self.waiting), default=None)
-
-    def next_stage_in_round(self) -> Stage[Any, Any]:
+    def _next_stage(self) -> Stage[Any, Any]:
         if self.is_between_rounds:
-            self._round_ends_s = time.monotonic() + ROUND_REACH_S
-        in_round = (each.stage for each in self.waiting if each.deadline_s <= self._round_ends_s)
-        return min(in_round, key=lambda each: each.depth, default=self.waiting[0].stage)
+            self._round_began_s = time.monotonic()
+        stages = self._stages_in_round()
+        return min(stages, key=lambda each: each.depth, default=self.waiting[0].stage)
 
-    def take_batch(self, stage: Stage[Any, Any], max_rows: int = sys.maxsize) -> list[_Waiting]:
+    def _stages_in_round(self) -> Iterator[Stage[Any, Any]]:
+        for each in self.waiting:
+            if each.ticket.deadline_s <= self._round_began_s + each.ticket.lead_s:
+                yield each.stage
+
+    def take_batch(self) -> list[_Waiting]:
+        stage = self._next_stage()
         waiting, self.waiting = self.waiting, []
         batch: list[_Waiting] = []
         items: list[Any] = []
         for each in waiting:
-            has_room = each.stage is stage and len(batch) < min(stage.max_rows, max_rows)
+            has_room = each.stage is stage and len(batch) < stage.max_rows
             if has_room and (not batch or stage.fits(items, each.item)):
                 batch.append(each)
                 items.append(each.item)
@@ -108,31 +108,32 @@ class _Queue:
 class Scheduler:
     """Each caller awaits its item, so admission bounds the queue."""
 
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Platform, policy: PriorityPolicy | None = None) -> None:
         self.platform = platform
+        self.policy = policy or PriorityPolicy()
         # Each tensor call gives up the GIL, and would wait 5 ms for it behind a busy event loop.
         # Asking for it more often takes a core of its own.
-        sys.setswitchinterval(20e-6 if priority.usable_cores() > priority.FEW_CORES else 200e-6)
+        sys.setswitchinterval(20e-6 if usable_cores() > 2 else 200e-6)
         self.healthy = True
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
-        self._sessions, self._spare = _Queue(), _Queue()
-        self._budget = priority.BackgroundBudget()
+        self._queues = {priority: _Queue() for priority in Priority}
+        self._budget = BackgroundBudget(self.policy)
         self._calls = _Calls()
         self._pump: asyncio.Task[None] | None = None
         self._waking: asyncio.TimerHandle | None = None
         self._device = ThreadPoolExecutor(1, "device", initializer=platform.bind_thread)
 
-    async def submit(self, stage: Stage[Item, Result], item: Item, deadline_s: float) -> Result:
-        """Deadlines are on `time.monotonic`. Cancelling drops an item that has not begun."""
+    async def submit(self, stage: Stage[Item, Result], item: Item, ticket: Ticket) -> Result:
+        """Cancelling drops an item that has not begun."""
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        queue = self._spare if priority.is_background() else self._sessions
-        queue.waiting.append(_Waiting(stage, item, deadline_s, result))
+        self._queues[ticket.priority].waiting.append(_Waiting(stage, item, ticket, result))
         self._wake()
-        return await result
+        with self.policy.tracking(ticket):
+            return await result
 
-    async def call(self, function: Callable[[], Result], deadline_s: float) -> Result:
+    async def call(self, function: Callable[[], Result], ticket: Ticket) -> Result:
         """Run unbatched work on the device's thread."""
-        result: Result = await self.submit(self._calls, function, deadline_s)
+        result: Result = await self.submit(self._calls, function, ticket)
         return result
 
     def call_now(self, function: Callable[[], Result]) -> Result:
@@ -153,34 +154,25 @@ class Scheduler:
             self.healthy = False
 
     async def _run_batches(self) -> None:
-        sessions, spare, ration = self._sessions, self._spare, self._budget
+        sessions, background = self._queues.values()
         while True:
             sessions.sort()
-            spare.sort()
-            if spare.waiting and sessions.is_between_rounds and ration.allows(sessions.waited_s):
-                await self._run_spare_batch()
+            background.sort()
+            if background.waiting and sessions.is_between_rounds and self._budget.allows():
+                began_s = self._budget.begin()
+                try:
+                    await self._run(background.take_batch())
+                finally:
+                    self._budget.end(began_s)
             elif sessions.waiting:
-                await self._run(sessions.take_batch(sessions.next_stage_in_round()))
+                await self._run(sessions.take_batch())
             else:
                 break
-            await asyncio.sleep(0)
-        if spare.waiting:
+            await asyncio.sleep(0)  # the sessions that got results submit their next items
+        if background.waiting:
             if self._waking:
                 self._waking.cancel()
-            self._waking = asyncio.get_running_loop().call_later(priority.POLL_S, self._wake)
-
-    async def _run_spare_batch(self) -> None:
-        if priority.sessions_were_recently_busy():
-            # Short, as nothing can overtake it; and by deadline, as a round would take too long.
-            stage = self._spare.waiting[0].stage
-            batch = self._spare.take_batch(stage, self.platform.max_spare_rows)
-        else:
-            batch = self._spare.take_batch(self._spare.next_stage_in_round())
-        began_s = self._budget.begin()
-        try:
-            await self._run(batch)
-        finally:
-            self._budget.end(began_s)
+            self._waking = asyncio.get_running_loop().call_later(POLL_S, self._wake)
 
     async def _run(self, batch: list[_Waiting]) -> None:
         stage, items = batch[0].stage, [each.item for each in batch]

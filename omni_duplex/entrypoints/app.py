@@ -14,6 +14,7 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.entrypoints import realtime, speech
 from omni_duplex.entrypoints.errors import handle_errors
 from omni_duplex.entrypoints.guards import Access, Guards
+from omni_duplex.entrypoints.realtime.session_manager import SessionManager
 from omni_duplex.entrypoints.service import Service
 
 _PLAYGROUND = Path(__file__).parent / "playground"
@@ -32,7 +33,7 @@ def create_app(service: Service, access: Access | None = None) -> FastAPI:
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
-    app.include_router(realtime.router(service))
+    app.include_router(realtime.router(SessionManager(service)))
     app.include_router(speech.router(service))
     app.include_router(_status_router(service))
     app.include_router(_playground_router())

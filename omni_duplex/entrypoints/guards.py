@@ -65,7 +65,7 @@ class Guards:
         except Refused as refusal:
             return await self._refuse(refusal, scope, receive, send)
         if scope["type"] == "websocket":
-            paced = PacedReceive(receive, self._service)
+            paced = PacedReceive(receive, self._service, path.endswith("/realtime"))
             return await self._app(scope, paced, _selecting_subprotocol(scope, send))
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)

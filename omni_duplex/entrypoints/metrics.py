@@ -9,7 +9,6 @@ from prometheus_client.registry import Collector
 
 from omni_duplex.core.model import Model
 
-UNIT_S = 1.0  # a unit that takes longer than it lasts is late
 _LATENCY_BUCKETS_S = (0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1, 1.5, 2, 3, 5, 10, 30)
 _BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, float("inf"))
 
@@ -51,6 +50,8 @@ class _ModelUsage(Collector):
 
 class Metrics:
     def __init__(self, model: Model) -> None:
+        conversations = model.facets.conversations
+        self._frame_s = conversations.frame_s if conversations else None
         self.registry = registry = CollectorRegistry()
         registry.register(_ModelUsage(model))
         ProcessCollector(registry=registry)
@@ -91,15 +92,15 @@ class Metrics:
         )
         self.unit_seconds = Histogram(
             "omni_duplex_unit_seconds",
-            "From the last input sample of a one-second unit to its end.",
+            "From the last input sample of a duplex model's frame to its end.",
             buckets=_LATENCY_BUCKETS_S,
             registry=registry,
         )
         self.late_units = Counter(
-            "omni_duplex_late_units", "Units that took longer than a second.", registry=registry
+            "omni_duplex_late_units", "Frames that took longer than they last.", registry=registry
         )
 
     def count_unit(self, latency_s: float) -> None:
         self.unit_seconds.observe(latency_s)
-        if latency_s > UNIT_S:
+        if self._frame_s and latency_s > self._frame_s:
             self.late_units.inc()

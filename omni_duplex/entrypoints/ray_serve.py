@@ -22,7 +22,6 @@ from omni_duplex.entrypoints.deployment import load_deployment
 from omni_duplex.entrypoints.guards import Access
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.models import load_model
-from omni_duplex.platforms.torch_import import import_torch
 
 __all__ = ["build_app"]
 
@@ -96,7 +95,6 @@ class Replica:
         logging.getLogger("omni_duplex").setLevel(deployment.log_level.upper())
         if deployment.api_key is None:
             logger.warning("Anyone who can reach Ray's proxy can use it: set OMNI_DUPLEX_API_KEY.")
-        await asyncio.to_thread(import_torch)
         model = await asyncio.to_thread(load_model, deployment.model_options)
         self._service = Service(model, deployment.limits)
         self._access = Access(deployment.api_key, deployment.allowed_origins)

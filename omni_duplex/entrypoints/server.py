@@ -1,6 +1,7 @@
 """Runs the app under uvicorn, and drains it before the sockets close."""
 
 import asyncio
+import faulthandler
 import ipaddress
 import logging
 import socket
@@ -22,6 +23,7 @@ from omni_duplex.entrypoints.service import Service
 
 logger = logging.getLogger(__name__)
 
+_EXIT_MARGIN_S = 9  # supervisors are told to allow 10 s after the drain
 _UVICORN_OPTIONS: dict[str, Any] = {
     "ws": "websockets-sansio",
     "lifespan": "off",
@@ -76,9 +78,14 @@ class Server(uvicorn.Server):
             )
         )
         self._service = service
+        self.exits_process = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's own, this does not raise the signal again: a drained server exits 0.
+        if self.exits_process and not self.should_exit:
+            # A thread that is stuck, in a driver or a library, would keep the process alive.
+            timeout_s = self._service.limits.drain_timeout_s + _EXIT_MARGIN_S
+            faulthandler.dump_traceback_later(timeout_s, exit=True)
         self.force_exit = self.should_exit
         self.should_exit = True
 
@@ -91,7 +98,8 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         model = self._service.model
         urls = ", ".join(map(_url, sockets or ()))
-        logger.info("Serving %s (up to %d sessions) at %s", model.name, model.max_sessions, urls)
+        sessions = f" (up to {model.max_sessions} sessions)" if model.max_sessions else ""
+        logger.info("Serving %s%s at %s", model.name, sessions, urls)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down: responses may finish first. A second signal skips the wait.")

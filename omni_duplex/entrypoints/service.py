@@ -39,6 +39,10 @@ class Service:
             return "failed"
         return "draining" if self.draining.is_set() else "ready"
 
+    @property
+    def session_count(self) -> int:
+        return self._admitted["session"]
+
     @contextmanager
     def admit(self, work: Work) -> Iterator[None]:
         """Hold one slot for the length of the block, or raise `Exhausted` at once."""

@@ -1,27 +1,13 @@
-"""The served models. Each implements core's `Model` on the engine."""
+"""The model families, and the registry that finds them."""
 
-from omni_duplex.core.model import Model, TextToSpeech
-from omni_duplex.models.options import CASCADE, ModelOptions
-from omni_duplex.platforms.torch_import import import_torch
+from omni_duplex.core.model import Model
+from omni_duplex.models.options import ModelOptions
+
+__all__ = ["ModelOptions", "load_model"]
 
 
 def load_model(options: ModelOptions) -> Model:
     """Download, load and warm up a model, or raise `SetupError`. Call it outside the event loop."""
-    # Imported here because each pulls in torch, and the cascade its optional extra.
-    if options.model == CASCADE:
-        from omni_duplex.models.cascade import load_cascade
+    from omni_duplex.models import registry  # `doctor` must start without the hub's client
 
-        return load_cascade(options)
-    from omni_duplex.models.minicpmo import load_minicpmo
-
-    return load_minicpmo(options)
-
-
-def load_speaker(options: ModelOptions) -> TextToSpeech:
-    """As `load_model`, with only what reading aloud needs: of the cascade, its voice."""
-    if options.model == CASCADE:
-        from omni_duplex.models.piper import load_piper
-
-        return load_piper(options.tts)
-    import_torch()
-    return load_model(options)
+    return registry.load(options)

@@ -1,16 +1,21 @@
 """What an operator chooses about the served model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 CASCADE = "cascade"
+# Options of single families that have flags of their own. Others go in `family_options`.
+FAMILY_FLAGS = frozenset(
+    {"host_cache", "max_image_pixels", "llm", "llm_url", "llm_api_key", "llm_command", "stt", "tts"}
+)
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     """None leaves a value to the model or the platform."""
 
-    model: str = CASCADE  # or a MiniCPM-o hub id or folder
+    model: str = CASCADE  # or the hub id, folder or name of a model of any family
     platform: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
@@ -27,3 +32,5 @@ class ModelOptions:
     llm_command: tuple[str, ...] | None = None  # a child that serves `llm_url`
     stt: str | None = None
     tts: str | None = None
+    revision: str | None = None  # of `model` on the hub
+    family_options: Mapping[str, object] = field(default_factory=dict, hash=False)

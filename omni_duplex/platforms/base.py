@@ -33,7 +33,6 @@ class Platform(ABC):
     graphs_by_default: ClassVar[bool] = False
     page_size: ClassVar[int] = 32  # tokens. Attention must also accept pages of one token
     max_batch_tokens: ClassVar[int] = 1024  # longer prompts are prefilled in chunks
-    max_spare_rows: ClassVar[int] = 16  # of text to speech in a batch that sessions may wait behind
     cache_memory_fraction: ClassVar[float] = 0.95  # of what is free once the weights are loaded
     convolution_format: ClassVar[torch.memory_format] = torch.contiguous_format  # of 2-D weights
 

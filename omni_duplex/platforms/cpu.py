@@ -62,7 +62,6 @@ class CpuPlatform(Platform):
     device = torch.device("cpu")
     default_dtype = torch.float32
     max_batch_tokens = 128  # a batch takes long here, and nothing can overtake it
-    max_spare_rows = 1
     cache_memory_fraction = 0.5  # the machine is not ours alone
 
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:

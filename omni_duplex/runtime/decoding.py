@@ -7,8 +7,10 @@ from functools import cache
 import numpy as np
 
 from omni_duplex.audio.files import decode_pieces, reference_clip_from_url
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import Samples
+from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReferenceClip
+from omni_duplex.engine.priority import PriorityPolicy
 from omni_duplex.engine.workers import Workers
 
 _STEP_S = 0.01
@@ -19,10 +21,10 @@ _clips: dict[bytes, ReferenceClip] = {}  # by digest, least recently used first
 
 @cache
 def _worker() -> Workers:
-    return Workers(1, "decoding")
+    return Workers(1, "decoding", PriorityPolicy())
 
 
-async def decode_reference(data_url: str) -> ReferenceClip:
+async def decode_reference(data_url: str, ticket: Ticket) -> ReferenceClip:
     """Sessions and requests mostly bring the same few voices, which are decoded once."""
 
     def decode() -> ReferenceClip:
@@ -33,11 +35,11 @@ async def decode_reference(data_url: str) -> ReferenceClip:
             del _clips[next(iter(_clips))]
         return clip
 
-    return await _worker().run(decode)
+    return await _worker().run(decode, ticket)
 
 
-async def decode_upload(data: bytes, max_s: float) -> Samples:
-    pieces, decoded = decode_pieces(data, INPUT_RATE_HZ, max_s, "file"), []
+async def decode_upload(data: bytes, rate_hz: int, max_s: float, ticket: Ticket) -> Samples:
+    pieces, decoded = decode_pieces(data, rate_hz, max_s, "file"), []
 
     def step() -> Samples | None:
         until_s = time.monotonic() + _STEP_S
@@ -47,6 +49,6 @@ async def decode_upload(data: bytes, max_s: float) -> Samples:
                 return None
         return np.concatenate(decoded)
 
-    while (samples := await _worker().run(step)) is None:
+    while (samples := await _worker().run(step, ticket.renewed())) is None:
         pass
     return samples

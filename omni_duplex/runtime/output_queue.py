@@ -4,14 +4,12 @@ import asyncio
 from collections import deque
 
 from omni_duplex.core.outputs import Output
-from omni_duplex.engine.priority import SessionPriority
 
 
 class OutputQueue:
     """Producers that `put` pause while the session is not reading."""
 
-    def __init__(self, precedence: SessionPriority, capacity: int = 64) -> None:
-        self._priority = precedence
+    def __init__(self, capacity: int = 64) -> None:
         self._capacity = capacity
         self._outputs: deque[Output] = deque()
         self._failure: BaseException | None = None
@@ -25,8 +23,7 @@ class OutputQueue:
     async def wait_for_room(self) -> None:
         while len(self._outputs) >= self._capacity:
             self._has_room.clear()
-            with self._priority.waiting_for_client():
-                await self._has_room.wait()
+            await self._has_room.wait()
 
     def put_nowait(self, output: Output) -> None:
         """Add even when full: for outputs whose number is bounded otherwise, like an `Ended`."""

@@ -2,10 +2,7 @@
 
 import asyncio
 import importlib.metadata
-import queue
-import threading
-import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,21 +11,19 @@ import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from omni_duplex.audio.resample import Resampler
 from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.settings import TurnDetection
-from omni_duplex.core.token_bucket import TokenBucket
-from omni_duplex.engine.priority import sessions_are_busy
 
+RATE_HZ = 16_000  # the network's
 FRAME_SAMPLES = 512  # 32 ms
 CONTEXT_SAMPLES = 64  # the network sees the end of the frame before, too
 MAX_JOB_FRAMES = 32  # a long append takes turns with other sessions, a second at a time
 MIN_SPEECH_FRAMES = 4  # anything shorter is a click or a knock
 HYSTERESIS = 0.15  # once begun, speech goes on at this much below the threshold
-# A television never pauses. Its turn has to end before the session's input buffer is full.
-MAX_UTTERANCE_SAMPLES = 120 * INPUT_RATE_HZ
-# Audio this far ahead of the clock is read at this many times its speed while sessions are busy.
-_BACKLOG_S, _BACKLOG_SPEED = 30, 8
+# Cap a turn's length, since background speech may never stop, and the input buffer would fill.
+MAX_UTTERANCE_SAMPLES = 120 * RATE_HZ
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Rated: TypeAlias = tuple[_Floats, _Floats]  # speech probabilities [frames], state after them
@@ -50,16 +45,6 @@ def _load_network(file_name: str) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def _deliver(outcomes: list[tuple[_Job, _Rated | Exception]]) -> None:
-    for job, outcome in outcomes:
-        if job.result.cancelled():
-            continue
-        if isinstance(outcome, Exception):
-            job.result.set_exception(outcome)
-        else:
-            job.result.set_result(outcome)
-
-
 class VoiceDetector:
     """Rates frames for all of a model's sessions. It shares no thread with any slower stage."""
 
@@ -67,36 +52,33 @@ class VoiceDetector:
         # One network in two exports: a frame from each of many streams, or many frames of one.
         self._across_streams = _load_network("silero_vad_16k_op15.onnx")
         self._along_stream = _load_network("silero_vad_16k_sequence.onnx")
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()  # one per Listener
-        self._thread = threading.Thread(target=self._serve, name="voice-detector", daemon=True)
-        self._thread.start()
+        self._jobs: list[_Job] = []  # one per VadStream
+        self._pump: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "voice-detector")
 
     async def rate(self, frames: _Floats, state: _Floats) -> _Rated:
-        if not self._thread.is_alive():
-            raise RuntimeError("The voice detector is closed.")
         job = _Job(frames, state, asyncio.get_running_loop().create_future())
-        self._jobs.put(job)
+        self._jobs.append(job)
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run_batches())
         return await job.result
 
     def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
+        self._thread.shutdown()
 
-    def _serve(self) -> None:
-        while True:
-            waiting = [self._jobs.get(), *(self._jobs.get() for _ in range(self._jobs.qsize()))]
-            jobs = sorted(filter(None, waiting), key=lambda job: len(job.frames))
-            outcomes: list[tuple[_Job, _Rated | Exception]]
+    async def _run_batches(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._jobs:
+            jobs, self._jobs = sorted(self._jobs, key=lambda job: len(job.frames)), []
             try:
-                outcomes = list(zip(jobs, self._rate_all(jobs), strict=True))
+                rated = await loop.run_in_executor(self._thread, self._rate_all, jobs)
+                for job, result in zip(jobs, rated, strict=True):
+                    if not job.result.done():
+                        job.result.set_result(result)
             except Exception as error:
-                outcomes = [(job, error) for job in jobs]
-            for loop in {job.result.get_loop() for job in jobs}:
-                with suppress(RuntimeError):  # that loop has closed, so nobody waits
-                    mine = [each for each in outcomes if each[0].result.get_loop() is loop]
-                    loop.call_soon_threadsafe(_deliver, mine)
-            if len(jobs) < len(waiting):
-                return
+                for job in jobs:
+                    if not job.result.done():
+                        job.result.set_exception(error)
 
     def _rate_all(self, jobs: list[_Job]) -> list[_Rated]:
         """`jobs` come shortest first."""
@@ -105,7 +87,7 @@ class VoiceDetector:
             inputs = {
                 "input": np.concatenate([job.frames for job in singles]),
                 "state": np.concatenate([job.state for job in singles], axis=1),
-                "sr": np.array(INPUT_RATE_HZ),
+                "sr": np.array(RATE_HZ),
             }
             probabilities, states = self._across_streams.run(None, inputs)  # [B, 1], [2, B, 128]
             rated += zip(probabilities, np.split(states, len(singles), axis=1), strict=True)
@@ -125,12 +107,13 @@ class Scan:
 class VadStream:
     """One session's input, read in order: await each `scan` before the next.
 
-    Boundaries do not depend on how the audio was cut into appends.
+    Boundaries do not depend on how the audio was cut into appends. They count samples at `rate_hz`.
     """
 
-    def __init__(self, detector: VoiceDetector) -> None:
+    def __init__(self, detector: VoiceDetector, rate_hz: int = RATE_HZ) -> None:
         self._detector = detector
-        self._bucket = TokenBucket(_BACKLOG_SPEED, _BACKLOG_S)
+        self._rate_hz = rate_hz
+        self._resampler = Resampler(rate_hz, RATE_HZ)
         self._state: _Floats = np.zeros(_STATE_SHAPE, np.float32)
         self._unread = silence(CONTEXT_SAMPLES)  # the context, then less than a frame
         self._read_samples = 0
@@ -142,7 +125,7 @@ class VadStream:
     @property
     def pause_samples(self) -> int:
         """How long the speaker has been quiet inside an utterance that has not ended yet."""
-        return self._pause_samples
+        return self._position(self._pause_samples)
 
     def reset(self) -> None:
         """Forget the current utterance. Positions keep counting from the session's start."""
@@ -154,24 +137,19 @@ class VadStream:
         if detection is None and self._began_sample is not None:
             self.reset()
         outputs: list[SpeechBegan | SpeechEnded | Scanned] = []
-        has_speech = False
+        samples, has_speech = self._resampler.process(samples), False
         threshold = (detection or TurnDetection()).threshold
         for offset in range(0, len(samples), MAX_JOB_FRAMES * FRAME_SAMPLES):
             block = samples[offset : offset + MAX_JOB_FRAMES * FRAME_SAMPLES]
-            await self._keep_pace(len(block) / INPUT_RATE_HZ)
             for probability in await self._rate(block):
                 self._count(probability, threshold)
                 has_speech |= self._speech_frames >= MIN_SPEECH_FRAMES
                 if detection and (boundary := self._find_boundary(detection)):
                     outputs.append(boundary)
-            if self._read_samples - self._reported_samples >= INPUT_RATE_HZ:
+            if self._read_samples - self._reported_samples >= RATE_HZ:
                 self._reported_samples = self._read_samples
-                outputs.append(Scanned(self._read_samples))
+                outputs.append(Scanned(self._position(self._read_samples)))
         return Scan(outputs, has_speech)
-
-    async def _keep_pace(self, audio_s: float) -> None:
-        if not self._bucket.take(audio_s, time.monotonic()) and sessions_are_busy():
-            await asyncio.sleep(audio_s / _BACKLOG_SPEED)
 
     async def _rate(self, samples: Samples) -> list[float]:
         unread = np.concatenate([self._unread, samples])
@@ -199,10 +177,15 @@ class VadStream:
             if self._speech_frames < MIN_SPEECH_FRAMES:
                 return None
             self._began_sample = now - self._speech_frames * FRAME_SAMPLES
-            padding = detection.prefix_padding_ms * INPUT_RATE_HZ // 1000
-            return SpeechBegan(max(self._began_sample - padding, 0), now)
-        enough_pause = max(detection.silence_duration_ms * INPUT_RATE_HZ // 1000, 1)
+            padding = detection.prefix_padding_ms * RATE_HZ // 1000
+            return SpeechBegan(
+                self._position(max(self._began_sample - padding, 0)), self._position(now)
+            )
+        enough_pause = max(detection.silence_duration_ms * RATE_HZ // 1000, 1)
         if self._pause_samples < enough_pause and now - self._began_sample < MAX_UTTERANCE_SAMPLES:
             return None
         self.reset()
-        return SpeechEnded(now)
+        return SpeechEnded(self._position(now))
+
+    def _position(self, sample: int) -> int:
+        return sample * self._rate_hz // RATE_HZ

@@ -33,10 +33,10 @@ def test_the_load_reaches_the_model_and_its_output_is_counted(tmp_path):
     assert run["audio_s"] == pytest.approx(4 * 0.84)
     assert run["peak_memory_bytes"] == PEAK_BYTES
 
-    voices = [each.settings.voice.reference for each in model.conversations]
+    voices = [each.settings.voice.reference for each in model.opened]
     assert len({voice.digest for voice in voices}) == 4
     assert {len(voice.samples_16k) for voice in voices} == {6 * 16_000}
-    for conversation in model.conversations:
+    for conversation in model.opened:
         assert conversation.closed
         assert [len(heard.samples) for heard in conversation.heard] == [3200] * 10
         assert [len(heard.frames) for heard in conversation.heard] == [0, 0, 0, 0, 1] * 2

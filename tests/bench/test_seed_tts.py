@@ -150,8 +150,8 @@ def test_failed_and_silent_targets_count_as_one(meta, judge_hears):
     assert (done["spoken"], done["failed"], done["silent"], done["passed"]) == (3, 1, 1, False)
     assert (wer["mean_wer"], wer["mean_wer_of_heard"]) == (0.65, 0.125)
     assert wer["empty_transcripts"] == 1
-    assert len(model.conversations) == 2 + 5  # warm-ups, then a session for each target
-    assert all(each.settings.voice.reference for each in model.conversations)
+    assert len(model.opened) == 2 + 5  # warm-ups, then a session for each target
+    assert all(each.settings.voice.reference for each in model.opened)
     assert len(list((meta.parent / "out").iterdir())) == 4
     with wave.open(str(meta.parent / "out" / result["targets"][0]["wav"])) as saved:
         assert (saved.getframerate(), saved.getnframes()) == (24_000, 12_000)
@@ -185,7 +185,7 @@ def test_sampling_options_reach_the_model(meta):
     model = UnitModel()
     body = json.dumps({"temperature": 0.7, "top_p": 0.8, "top_k": 20})
     run_on(model, meta, "a.json", "--extra-body", body, "--num-warmups", 0, "--no-wer")
-    sampling = model.conversations[0].settings.sampling
+    sampling = model.opened[0].settings.sampling
     assert (sampling.temperature, sampling.top_p, sampling.top_k) == (0.7, 0.8, 20)
 
 

@@ -9,8 +9,9 @@ from omni_duplex.core.errors import Exhausted
 from omni_duplex.core.items import new_id
 from omni_duplex.core.model import Capabilities, SpeechChunk, Usage
 from omni_duplex.core.outputs import Audio, Ended, Ending, Started, Text, UnitEnded
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.settings import ReadAloud
+from tests.support.scripted import INPUT_RATE_HZ, Double
 
 PEAK_BYTES = 12_345_000_000
 
@@ -25,7 +26,7 @@ def reading_of(text):
 
 
 @dataclass
-class UnitModel:
+class UnitModel(Double):
     max_sessions: int = 200
     delay_s: float = 0  # before each unit's output
     name: str = "units"
@@ -36,27 +37,26 @@ class UnitModel:
     )
     voices: tuple = ("default",)
     healthy: bool = True
-    conversations: list = field(default_factory=list)
+    opened: list = field(default_factory=list)
     requests: list = field(default_factory=list)
 
     def usage(self):
         return Usage({}, {}, PEAK_BYTES)
 
     async def open(self, settings):
-        if sum(not each.closed for each in self.conversations) >= self.max_sessions:
+        if sum(not each.closed for each in self.opened) >= self.max_sessions:
             raise Exhausted("The server is full.")
-        self.conversations.append(UnitConversation(settings, self.delay_s))
-        return self.conversations[-1]
+        self.opened.append(UnitConversation(settings, self.delay_s))
+        return self.opened[-1]
 
-    async def speak(self, request):
+    async def speak(self, request, ticket):
         self.requests.append(request)
         yield SpeechChunk(reading_of(request.text.text))
 
-    def close(self):
-        pass
-
 
 class UnitConversation:
+    rate_hz, is_duplex = INPUT_RATE_HZ, True
+
     def __init__(self, settings, delay_s):
         self.settings = settings
         self.heard = []
@@ -71,7 +71,7 @@ class UnitConversation:
             self._emit(self._read(new_id("resp"), self.settings.opening.text, is_asked=False))
         self.heard.append(heard)
         self._samples += len(heard.samples)
-        if self.settings.duplex.script and self._samples % INPUT_RATE_HZ == 0:
+        if self.settings.model_options.script and self._samples % INPUT_RATE_HZ == 0:
             self._emit(self._unit(self._samples // INPUT_RATE_HZ - 1))
 
     def _emit(self, outputs):
@@ -94,7 +94,7 @@ class UnitConversation:
         yield Ended(response_id, output_tokens=len(text.split()))
 
     def _unit(self, index):
-        script = self.settings.duplex.script
+        script = self.settings.model_options.script
         cycle = script.listen_units + script.speak_units
         place = (script.offset_units + index) % cycle
         speaks = place >= script.listen_units
@@ -119,4 +119,4 @@ class UnitConversation:
     def _ignore(self, *_):
         pass
 
-    configure = commit = flush = clear = tell = cancel = _ignore
+    configure = discard = commit = add_clip = flush = clear = tell = cancel = _ignore

@@ -19,7 +19,9 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 @pytest.fixture
 def conversation():
-    return create_autospec(Conversation, instance=True)
+    conversation = create_autospec(Conversation, instance=True)
+    conversation.rate_hz, conversation.is_duplex = 16_000, False
+    return conversation
 
 
 @pytest.fixture
@@ -50,7 +52,9 @@ def test_a_detected_turn_commits_exactly_its_audio_and_asks_for_a_response(sessi
         "SpeechStarted", "SpeechStopped", "InputCommitted", "ItemAdded", "ResponseCreated"
     ]  # fmt: skip
     assert (told[0].audio_start_ms, told[1].audio_end_ms) == (250, 2250)
-    item_id, samples = conversation.commit.call_args.args
+    item_id, start, end = conversation.commit.call_args.args
+    samples = np.concatenate([call.args[0].samples for call in conversation.hear.call_args_list])
+    samples = samples[start:end]
     assert item_id == told[0].item_id == told[3].item.id
     np.testing.assert_array_equal(samples, ramp[4_000:36_000])
     assert session.buffered_input_samples == 12_000

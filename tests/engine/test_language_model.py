@@ -1,5 +1,4 @@
 import asyncio
-import time
 from contextlib import aclosing
 
 import pytest
@@ -11,6 +10,7 @@ from omni_duplex.engine.hub import fetch
 from omni_duplex.engine.language_model import LanguageModel, SamplingParams
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.platforms import select_platform
+from tests.support.priority import urgent
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -40,9 +40,7 @@ def load(folder, **options):
 
 async def generate(context, prompt, count, draw=None):
     tokens = []
-    async with aclosing(
-        context.generate(prompt, draw or SamplingParams(), time.monotonic)
-    ) as stream:
+    async with aclosing(context.generate(prompt, draw or SamplingParams(), urgent)) as stream:
         async for token in stream:
             tokens.append(token)
             if len(tokens) == count:
@@ -110,15 +108,15 @@ async def test_random_models_equal_transformers_alone_and_batched(tmp_path, conf
     await check_against_transformers(save_random(tmp_path, config), prompts, 20)
 
 
-async def test_a_later_turn_feeds_only_what_differs(qwen3, monkeypatch):
-    model, fed = load(qwen3), []
+async def test_a_later_turn_prefills_only_what_differs(qwen3, monkeypatch):
+    model, requests = load(qwen3), []
     context, run = model.open(), model.stage.run
     first = list(range(3, 40))
     reply = await generate(context, first, 6)
-    monkeypatch.setattr(model.stage, "run", lambda items: fed.extend(items) or run(items))
+    monkeypatch.setattr(model.stage, "run", lambda items: requests.extend(items) or run(items))
     second = [*first, *reply[:3], 7, 8]  # the reply was cut short
     answer = await generate(context, second, 4)
-    assert (fed[0].start, list(fed[0].tokens)) == (len(first) + 3, [7, 8])
+    assert (requests[0].cached_len, list(requests[0].tokens)) == (len(first) + 3, [7, 8])
     assert answer == await generate_fresh(model, second, 4)
 
 

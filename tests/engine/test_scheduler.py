@@ -4,11 +4,11 @@ import time
 import pytest
 
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.priority import SessionPriority, background_work
+from omni_duplex.engine.priority import PriorityPolicy
 from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.engine.workers import Workers
 from omni_duplex.platforms import select_platform
-from tests.support.priority import stop_the_clock
+from tests.support.priority import background, stop_the_clock, urgent
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -35,7 +35,9 @@ async def test_the_earliest_deadline_picks_the_stage_and_others_ride_along(sched
     log = []
     first, second = Logged(log, "first"), Logged(log, "second", max_rows=2)
     work = [(first, 1, 5), (second, 2, 9), (second, 3, 1), (second, 4, 7), (first, 5, 8)]
-    results = await asyncio.gather(*(scheduler.submit(*each) for each in work))
+    results = await asyncio.gather(
+        *(scheduler.submit(stage, item, urgent(at)) for stage, item, at in work)
+    )
     assert results == [2, 4, 6, 8, 10]
     assert log == [("second", [3, 4]), ("first", [1, 5]), ("second", [2])]
 
@@ -45,12 +47,12 @@ async def test_a_cohort_waits_for_its_slowest_member_but_not_for_newcomers(sched
     think, speak = Logged(log, "think", depth=1), Logged(log, "speak", depth=2)
 
     async def unit(name, steps):
-        deadline_s = time.monotonic() + 1
+        ticket = urgent()
         for _ in range(steps):
-            await scheduler.submit(think, name, deadline_s)
+            await scheduler.submit(think, name, ticket)
         if name == "b":
             late.append(asyncio.create_task(unit("late", 1)))
-        await scheduler.submit(speak, name, deadline_s)
+        await scheduler.submit(speak, name, ticket)
 
     await asyncio.gather(unit("a", 1), unit("b", 2))
     await late[0]
@@ -61,16 +63,19 @@ async def test_relaxed_work_does_not_hold_a_round_open(scheduler):
     log = []
     think, speak = Logged(log, "think", depth=1), Logged(log, "speak", depth=2)
     now_s = time.monotonic()
-    await scheduler.submit(speak, "far ahead", now_s + 60)
+    await scheduler.submit(speak, "far ahead", urgent(now_s + 60))
     await asyncio.gather(
-        scheduler.submit(think, "relaxed", now_s + 30), scheduler.submit(speak, "due", now_s)
+        scheduler.submit(think, "relaxed", urgent(now_s + 30)),
+        scheduler.submit(speak, "due", urgent(now_s)),
     )
     assert log[1:] == [("speak", ["due"]), ("think", ["relaxed"])]
 
 
 async def test_a_failure_reaches_only_its_batch(scheduler):
     stage = Logged([], "stage", max_rows=2)
-    submitted = (scheduler.submit(stage, item, at) for at, item in enumerate(["bad", "a", "b"]))
+    submitted = (
+        scheduler.submit(stage, item, urgent(at)) for at, item in enumerate(["bad", "a", "b"])
+    )
     results = await asyncio.gather(*submitted, return_exceptions=True)
     assert [str(each) for each in results] == ["boom", "boom", "bb"]
     assert scheduler.healthy
@@ -79,26 +84,26 @@ async def test_a_failure_reaches_only_its_batch(scheduler):
 async def test_a_lost_device_makes_the_scheduler_unhealthy(scheduler, monkeypatch):
     monkeypatch.setattr(scheduler.platform, "synchronize", lambda: 1 / 0)
     with pytest.raises(RuntimeError, match="boom"):
-        await scheduler.submit(Logged([], "stage"), "bad", 0)
+        await scheduler.submit(Logged([], "stage"), "bad", urgent())
     assert not scheduler.healthy
 
 
 async def test_a_cancelled_item_never_runs(scheduler):
     log = []
     stage = Logged(log, "stage")
-    gone, kept = (asyncio.create_task(scheduler.submit(stage, item, 0)) for item in (1, 2))
+    gone, kept = (asyncio.create_task(scheduler.submit(stage, item, urgent(0))) for item in (1, 2))
     await asyncio.sleep(0)
     gone.cancel()
     assert await kept == 4
     assert log == [("stage", [2])]
 
 
-async def test_spare_work_waits_for_the_round_and_then_takes_one_short_batch(
+async def test_background_work_waits_for_the_round_and_then_takes_one_batch(
     scheduler, monkeypatch
 ):
     clock, log = stop_the_clock(monkeypatch), []
     think, speak = Logged(log, "think", depth=1), Logged(log, "speak", depth=2)
-    monkeypatch.setattr(scheduler.platform, "max_spare_rows", 2)
+    speak.max_rows = 2
     flood = []
 
     def run(items):
@@ -106,24 +111,25 @@ async def test_spare_work_waits_for_the_round_and_then_takes_one_short_batch(
         return Logged.run(speak, items)
 
     speak.run = run
-    with SessionPriority().job():
-        deadline_s = time.monotonic() + 1
-        await scheduler.submit(think, "unit", deadline_s)
-        with background_work():  # long overdue, which must not count
-            flood += [asyncio.create_task(scheduler.submit(speak, n, 0)) for n in range(6)]
-        await scheduler.submit(speak, "unit", deadline_s)
+    with scheduler.policy.tracking(urgent()):
+        ticket = urgent(time.monotonic() + 1)
+        await scheduler.submit(think, "unit", ticket)
+        overdue = background(0)  # which must not count
+        flood += [asyncio.create_task(scheduler.submit(speak, n, overdue)) for n in range(6)]
+        await scheduler.submit(speak, "unit", ticket)
         await flood[0]
         await asyncio.sleep(0.05)
-        await scheduler.submit(think, "next", time.monotonic() + 1)
+        await scheduler.submit(think, "next", urgent(time.monotonic() + 1))
     await asyncio.gather(*flood)
     assert [items for _, items in log] == [["unit"], ["unit"], [0, 1], ["next"], [2, 3], [4, 5]]
 
 
-async def test_spare_work_fills_its_batches_on_a_server_without_sessions(scheduler, monkeypatch):
+async def test_background_work_fills_its_batches_on_a_server_without_sessions(
+    scheduler, monkeypatch
+):
     stop_the_clock(monkeypatch)
     stage = Logged(log := [], "speak")
-    with background_work():
-        await asyncio.gather(*(scheduler.submit(stage, n, 0) for n in range(8)))
+    await asyncio.gather(*(scheduler.submit(stage, n, background(0)) for n in range(8)))
     assert log == [("speak", list(range(8)))]
 
 
@@ -137,16 +143,16 @@ async def test_a_faulty_stage_fails_its_batch_and_later_work_runs(scheduler, mon
         "past the last bucket": lambda items: Graphs(scheduler.platform).pad(10**6),
     }[fault]
     async with asyncio.timeout(20):
-        failed = [scheduler.submit(stage, item, 0) for item in (1, 2)]
+        failed = [scheduler.submit(stage, item, urgent(0)) for item in (1, 2)]
         for outcome in await asyncio.gather(*failed, return_exceptions=True):
             assert isinstance(outcome, ValueError | RuntimeError)
-        assert await scheduler.submit(Logged([], "sound"), 2, 0) == 4
+        assert await scheduler.submit(Logged([], "sound"), 2, urgent()) == 4
 
 
 async def test_a_scheduler_that_cannot_form_a_batch_is_unhealthy(scheduler):
     stage = Logged([], "faulty")
     stage.fits = lambda *_: 1 / 0
-    work = [asyncio.create_task(scheduler.submit(stage, item, 0)) for item in (1, 2)]
+    work = [asyncio.create_task(scheduler.submit(stage, item, urgent(0))) for item in (1, 2)]
     await asyncio.wait(work, timeout=0.1)
     assert not scheduler.healthy
     for each in work:
@@ -154,7 +160,7 @@ async def test_a_scheduler_that_cannot_form_a_batch_is_unhealthy(scheduler):
 
 
 async def test_a_host_step_that_raises_stop_iteration_fails():
-    workers = Workers(1, "test")
+    workers = Workers(1, "test", PriorityPolicy())
     with pytest.raises(RuntimeError, match="StopIteration"):
-        await asyncio.wait_for(workers.run(lambda: next(iter(()))), 20)
+        await asyncio.wait_for(workers.run(lambda: next(iter(())), urgent()), 20)
     workers.close()

@@ -182,7 +182,7 @@ async def test_sigterm_closes_sessions_with_a_reason_and_exits_0():
 
 
 def test_speak_writes_a_file_and_checks_its_arguments_before_loading(tmp_path, monkeypatch, capsys):
-    loader = "omni_duplex.models.piper.load_piper"
+    loader = "omni_duplex.models.cascade.piper.load_piper"
     monkeypatch.setattr(loader, lambda tts: ScriptedModel())
     monkeypatch.setattr("omni_duplex.models.cascade.load_cascade", pytest.fail)  # only its voice
     assert main(["speak", "Three short words", "-o", str(tmp_path / "out.wav")]) == 0

@@ -11,9 +11,8 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from omni_duplex.audio.pcm import encode_pcm
-from omni_duplex.engine.priority import SessionPriority
 from omni_duplex.entrypoints.limits import MIB, Limits
-from omni_duplex.entrypoints.realtime import session_manager
+from omni_duplex.entrypoints.realtime.transports import handshake
 from tests.support.misbehaviour import connect_and_drop, speech_request
 from tests.support.realtime import (
     close_code,
@@ -62,8 +61,8 @@ async def test_a_storm_of_retries_is_refused_more_slowly(monkeypatch):
     async def sleep(delay_s):
         delays_s.append(delay_s)
 
-    monkeypatch.setattr(session_manager, "time", SimpleNamespace(monotonic=lambda: 0))
-    monkeypatch.setattr(session_manager, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(handshake, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(handshake, "asyncio", SimpleNamespace(sleep=sleep))
     with serve(ScriptedModel(max_sessions=0)) as served:
         for _ in range(420):
             async with raw_client(served) as late:
@@ -80,7 +79,7 @@ async def test_a_reader_that_stops_pauses_only_its_own_session_and_then_loses_it
             await stalled.next("session.created")
             model.is_endless = True
             await stalled.say("Go on for ever")
-            conversation = model.conversations[-1]
+            conversation = model.opened[-1]
             wait_until(lambda: conversation.is_closed)
             model.is_endless = False
             # An audio output is a third of a MiB; the kernel's buffers hold most of those taken.
@@ -135,7 +134,7 @@ async def test_frames_are_measured_in_bytes_and_input_is_bounded():
 
 async def test_a_socket_that_sends_too_much_is_read_slowly_and_loses_nothing():
     model, paused = ScriptedModel(), "omni_duplex_reading_paused_seconds_total"
-    with serve(model, Limits(max_socket_cpu_share=0.2)) as served, SessionPriority().job():
+    with serve(model, Limits(max_socket_cpu_share=0.2)) as served:
         async with sdk_client(served) as healthy, raw_client(served) as hasty:
             await assert_answers(healthy)
             assert not served.metric(paused)
@@ -205,7 +204,7 @@ async def test_a_failure_ends_its_own_session_and_a_dead_engine_ends_all():
             model.may_finish.clear()
             await unlucky.say("Hello")
             await unlucky.next("response.created")
-            served.loop.call_soon_threadsafe(model.conversations[1].inject, OSError("a secret"))
+            served.loop.call_soon_threadsafe(model.opened[1].inject, OSError("a secret"))
             events = await unlucky.until("error")
             assert of_type(events, "response.done")[0]["response"]["status"] == "failed"
             assert events[-1]["error"]["type"] == "server_error"

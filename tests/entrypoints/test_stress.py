@@ -25,7 +25,6 @@ from websockets.exceptions import ConnectionClosed
 from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.client import Realtime
-from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.entrypoints.limits import MIB, Limits
 from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
@@ -43,6 +42,7 @@ from tests.support.misbehaviour import (
     speech_request,
 )
 from tests.support.realtime import close_code, duplex_client, raw_client, sdk_client
+from tests.support.scripted import INPUT_RATE_HZ
 from tests.support.server import serve, wait_until
 from tests.support.speech_stream import BAD_FRAMES, dial, of, stream
 from tests.support.stress import MODELS, array_bytes, ask_to_read, assert_answers
@@ -120,13 +120,13 @@ async def test_random_events_and_a_departure_in_mid_work(served, speech, is_long
 async def test_dropped_connections_are_freed_at_once(served, is_long, monkeypatch, request):
     """Left to the garbage collector, they would hold their memory and then stall every session."""
     chance, model, held = random.Random(0), served.service.model, weakref.WeakSet()
-    open_conversation = model.open
+    open_conversation = model.conversations.open
 
     async def open_and_note(settings):
         held.add(conversation := await open_conversation(settings))
         return conversation
 
-    monkeypatch.setattr(model, "open", open_and_note)
+    monkeypatch.setattr(model.conversations, "open", open_and_note)
     request.addfinalizer(gc.enable)
     gc.disable()
     for _ in range(1000 if is_long else 40):
@@ -179,7 +179,7 @@ async def test_long_use_leaves_no_audio_behind_and_no_drift(served, healthy, mon
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     soak = importlib.import_module("soak")
     if served.service.model.capabilities.decides_to_listen:  # its context must fill, and slide
-        monkeypatch.setattr(served.service.model.stages, "max_context", MIN_CONTEXT)
+        monkeypatch.setattr(served.service.model.conversations.stages, "max_context", MIN_CONTEXT)
     async with Realtime.connect(served.url, soak.SESSION, duplex=True) as session:
         caller, held_bytes = soak.Caller(session), []
         for requests in 1, 8:  # the first round fills what is kept on purpose

@@ -15,10 +15,13 @@ import pytest
 from omni_duplex.core.errors import Refused, SetupError
 from omni_duplex.core.model import SpeechRequest
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
-from omni_duplex.models.piper import load_piper, speakable
-from omni_duplex.models.piper.text import check_script
-from omni_duplex.models.piper.tts import DEFAULT_VOICE, find_voice
+from omni_duplex.core.speakable import speakable
+from omni_duplex.models import ModelOptions, registry
+from omni_duplex.models.cascade.options import DEFAULT_TTS
+from omni_duplex.models.piper.scripts import check_script
 from omni_duplex.models.piper.words import word_spans
+from tests.support.cascade import load_piper
+from tests.support.priority import urgent
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -27,9 +30,9 @@ SENTENCE = "The quick brown fox jumps over the lazy dog near the river."
 
 @pytest.fixture(scope="module")
 def speaker():
-    speaker = load_piper(None)
-    yield speaker
-    speaker.close()
+    model = load_piper()
+    yield model.text_to_speech
+    model.close()
 
 
 def request(text, seed=1, speed=1.0):
@@ -37,7 +40,7 @@ def request(text, seed=1, speed=1.0):
 
 
 async def heard(speaker, *args, **kwargs):
-    chunks = [chunk async for chunk in speaker.speak(request(*args, **kwargs))]
+    chunks = [chunk async for chunk in speaker.speak(request(*args, **kwargs), urgent())]
     words = [word for chunk in chunks for word in chunk.words]
     return np.concatenate([chunk.samples for chunk in chunks]), words
 
@@ -59,7 +62,7 @@ def test_streamed_windows_match_the_uncut_voice(speaker):
     frames = voice.draw(phonemes, 0, np.random.default_rng(5))
     windows = [voice.render(frames, *span) for span in pairwise([0, 24, 72, 100, len(frames)])]
 
-    session, noise_names = uncut_voice(find_voice(DEFAULT_VOICE))
+    session, noise_names = uncut_voice(registry.download(ModelOptions(DEFAULT_TTS)))
     ids = [each for phoneme in ["^", *phonemes] for each in (*voice._ids[phoneme], 0)] + [2]
     random = np.random.default_rng(5)
     noises = [
@@ -72,7 +75,7 @@ def test_streamed_windows_match_the_uncut_voice(speaker):
 
 
 async def test_a_sentence_starts_with_a_small_chunk_and_is_audible(speaker):
-    chunks = [chunk.samples async for chunk in speaker.speak(request(SENTENCE))]
+    chunks = [chunk.samples async for chunk in speaker.speak(request(SENTENCE), urgent())]
     assert 0.15 < len(chunks[0]) / 24_000 < 0.3
     samples = np.concatenate(chunks)
     assert samples.dtype == np.float32
@@ -135,7 +138,7 @@ def test_marks_and_emoji_are_not_read(text, spoken):
 async def test_marked_up_text_sounds_like_plain_text(speaker):
     marked, _ = await heard(speaker, "# **Well** done! 🎉")
     np.testing.assert_array_equal(marked, (await heard(speaker, "Well done!"))[0])
-    assert [chunk async for chunk in speaker.speak(request("*** 🎉 ..."))] == []
+    assert [chunk async for chunk in speaker.speak(request("*** 🎉 ..."), urgent())] == []
 
 
 @pytest.mark.parametrize(
@@ -143,7 +146,7 @@ async def test_marked_up_text_sounds_like_plain_text(speaker):
 )
 async def test_another_script_is_refused_before_any_audio(speaker, text, script):
     with pytest.raises(Refused, match=f"{script} script"):
-        await anext(speaker.speak(request(text)))
+        await anext(speaker.speak(request(text), urgent()))
 
 
 def test_scripts_follow_the_voices_language():
@@ -160,7 +163,7 @@ async def test_text_that_expands_into_many_phonemes_is_drawn_in_bounded_pieces(
     monkeypatch.setattr(
         speaker._voice, "draw", lambda *args: lengths.append(len(args[0])) or draw(*args)
     )
-    async with aclosing(speaker.speak(request("7%" * 5000))) as chunks:
+    async with aclosing(speaker.speak(request("7%" * 5000), urgent())) as chunks:
         await anext(chunks)
     await asyncio.sleep(0.1)
     assert len(lengths) == 1  # and nothing more once the generator is closed
@@ -182,7 +185,7 @@ async def test_a_dead_phonemizer_is_replaced(speaker):
 
 def test_the_gpl_phonemizer_never_enters_the_servers_process():
     program = (
-        "import sys; from omni_duplex.models.piper import load_piper;"
+        "import sys; from tests.support.cascade import load_piper;"
         "load_piper(None).close(); sys.exit('piper' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -195,7 +198,7 @@ def test_a_wrong_voice_is_a_setup_error(tmp_path):
     model.write_bytes(b"not a graph")
     with pytest.raises(SetupError, match=r"voice\.onnx\.json is missing"):
         load_piper(str(model))
-    settings = find_voice(DEFAULT_VOICE).with_suffix(".onnx.json")
+    settings = registry.download(ModelOptions(DEFAULT_TTS)).with_suffix(".onnx.json")
     (tmp_path / "voice.onnx.json").write_bytes(settings.read_bytes())
     with pytest.raises(SetupError, match="not a Piper voice"):
         load_piper(str(model))
@@ -210,12 +213,13 @@ def test_a_run_of_combining_marks_is_cut_before_it_is_normalised(marks):
 
 
 async def test_closing_does_not_wait_for_a_hung_phonemizer():
-    speaker = await asyncio.to_thread(load_piper, None)
+    model = await asyncio.to_thread(load_piper)
+    speaker = model.text_to_speech
     hung = speaker._phonemizer._child
     hung.send_signal(signal.SIGSTOP)
     speaking = asyncio.create_task(heard(speaker, "Hello."))
     await asyncio.sleep(0.2)
-    await asyncio.to_thread(speaker.close)
+    await asyncio.to_thread(model.close)
     with pytest.raises(RuntimeError, match="closed"):
         await speaking
     assert speaker._phonemizer._child is hung

@@ -8,13 +8,14 @@ import pytest
 from safetensors.torch import load, save
 
 from omni_duplex.core.errors import Refused, SetupError
-from omni_duplex.core.pcm import INPUT_RATE_HZ as RATE
 from omni_duplex.core.pcm import silence
 from omni_duplex.core.settings import Transcription
 from omni_duplex.engine.hub import fetch
-from omni_duplex.models.whisper import Transcriber
+from omni_duplex.models import ModelOptions, load_model
+from omni_duplex.models.whisper import RATE_HZ as RATE
 from tests.support.audio_files import music
 from tests.support.cascade import SMALL_LLM, shared_cascade, speech
+from tests.support.priority import urgent
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -25,11 +26,11 @@ ANY = Transcription()
 
 @pytest.fixture(scope="module")
 def transcriber():
-    return shared_cascade()._parts.ears.transcriber
+    return shared_cascade().speech_to_text
 
 
 async def heard(transcriber, samples, options):
-    return (await transcriber.transcribe(samples, options)).text
+    return (await transcriber.transcribe(samples, options, urgent())).text
 
 
 def words(text):
@@ -109,7 +110,7 @@ async def test_long_audio_loses_no_word_and_lets_other_work_pass(transcriber):
     )
     reading, turns = asyncio.create_task(heard(transcriber, audio, ANY)), 0
     while not reading.done():
-        await transcriber._scheduler.call(lambda: None, time.monotonic())
+        await transcriber._scheduler.call(lambda: None, urgent(time.monotonic()))
         turns += 1
     assert words(await reading) == words(f"Good morning to you. {QUESTION}")
     assert turns > 3
@@ -117,12 +118,12 @@ async def test_long_audio_loses_no_word_and_lets_other_work_pass(transcriber):
 
 async def test_an_unknown_language_is_refused(transcriber):
     with pytest.raises(Refused, match="klingon"):
-        await transcriber.transcribe(silence(RATE), Transcription("klingon"))
+        await transcriber.transcribe(silence(RATE), Transcription("klingon"), urgent())
 
 
-def test_another_kind_of_checkpoint_is_named(transcriber):
-    with pytest.raises(SetupError, match="model_type is 'llama'"):
-        Transcriber(SMALL_LLM, transcriber._scheduler, transcriber._detector)
+def test_another_kind_of_checkpoint_is_named():
+    with pytest.raises(SetupError, match="is a 'llama' model"):
+        load_model(ModelOptions(stt=SMALL_LLM))
 
 
 def without_a_tensor(path):
@@ -149,7 +150,7 @@ def first_half(path):
     ],
     ids=["tensor", "cut", "zeros", "weights", "shape", "cut tokenizer", "tokenizer", "generation"],
 )
-def test_an_incomplete_folder_is_named(transcriber, tmp_path, pattern, damage, named):
+def test_an_incomplete_folder_is_named(tmp_path, pattern, damage, named):
     source = fetch("openai/whisper-tiny", ["*.json", "merges.txt", "model*.safetensors"])
     for path in source.iterdir():
         if not path.match(pattern):
@@ -157,4 +158,4 @@ def test_an_incomplete_folder_is_named(transcriber, tmp_path, pattern, damage, n
         elif damage:
             (tmp_path / path.name).write_bytes(damage(path))
     with pytest.raises(SetupError, match=named):
-        Transcriber(str(tmp_path), transcriber._scheduler, transcriber._detector)
+        load_model(ModelOptions(str(tmp_path)))

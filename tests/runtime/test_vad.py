@@ -1,17 +1,16 @@
 import asyncio
 import wave
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from omni_duplex.audio.resample import resample
 from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
-from omni_duplex.core.pcm import INPUT_RATE_HZ as RATE
 from omni_duplex.core.pcm import silence
 from omni_duplex.core.settings import TurnDetection
-from omni_duplex.engine.priority import SessionPriority
-from omni_duplex.runtime import vad as listening
+from omni_duplex.models.whisper import RATE_HZ as RATE
+from omni_duplex.runtime import vad
 from omni_duplex.runtime.vad import VadStream, VoiceDetector
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
@@ -36,11 +35,11 @@ def speech():
     return samples[start : start + 2 * RATE]
 
 
-async def boundaries(listener, samples, detection=DETECTION, append_samples=None):
+async def boundaries(stream, samples, detection=DETECTION, append_samples=None):
     step = append_samples or len(samples)
     found = []
     for start in range(0, len(samples), step):
-        found += (await listener.scan(samples[start : start + step], detection)).outputs
+        found += (await stream.scan(samples[start : start + step], detection)).outputs
     return [each for each in found if not isinstance(each, Scanned)]
 
 
@@ -103,16 +102,16 @@ async def test_without_detection_it_only_says_whether_there_was_speech(detector,
 
 
 async def test_reset_forgets_the_utterance_and_keeps_the_count(detector, speech):
-    listener = VadStream(detector)
-    await listener.scan(speech, DETECTION)
-    listener.reset()
-    assert await boundaries(listener, silence(RATE)) == []
-    (began,) = await boundaries(listener, speech)
+    stream = VadStream(detector)
+    await stream.scan(speech, DETECTION)
+    stream.reset()
+    assert await boundaries(stream, silence(RATE)) == []
+    (began,) = await boundaries(stream, speech)
     assert began.detected_sample > 3 * RATE
 
 
 async def test_speech_that_never_pauses_is_cut_into_turns(detector, speech, monkeypatch):
-    monkeypatch.setattr(listening, "MAX_UTTERANCE_SAMPLES", 3 * RATE)
+    monkeypatch.setattr(vad, "MAX_UTTERANCE_SAMPLES", 3 * RATE)
     found = await boundaries(VadStream(detector), np.tile(speech, 2))
     assert [type(each) for each in found] == [SpeechBegan, SpeechEnded, SpeechBegan]
 
@@ -125,21 +124,10 @@ async def test_a_huge_append_does_not_hold_up_another_session(detector, speech):
     huge.cancel()
 
 
-async def test_only_a_backlog_is_read_slowly_and_only_while_sessions_are_busy(
-    detector, monkeypatch
-):
-    pauses_s, block = [], silence(listening.MAX_JOB_FRAMES * listening.FRAME_SAMPLES)
-
-    async def sleep(seconds):
-        pauses_s.append(seconds)
-
-    monkeypatch.setattr(listening, "time", SimpleNamespace(monotonic=lambda: 0))
-    # For this module alone: other tests' servers sleep on their own threads.
-    monkeypatch.setattr(listening, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
-    listener = VadStream(detector)
-    with SessionPriority().job():
-        await listener.scan(np.tile(block, 30), DETECTION)
-        assert not pauses_s
-        await listener.scan(np.tile(block, 10), DETECTION)
-    await listener.scan(np.tile(block, 10), DETECTION)
-    assert pauses_s == [len(block) / RATE / 8] * 10
+async def test_positions_count_samples_at_the_sessions_rate(detector, speech):
+    audio = np.concatenate([silence(RATE), speech, silence(RATE)])
+    began, ended = await boundaries(VadStream(detector), audio)
+    fast = resample(audio, RATE, 24_000)
+    later = await boundaries(VadStream(detector, 24_000), fast, append_samples=1920)
+    positions = [later[0].start_sample, later[1].end_sample]
+    assert positions == pytest.approx([1.5 * began.start_sample, 1.5 * ended.end_sample], abs=768)

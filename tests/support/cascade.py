@@ -9,10 +9,13 @@ import numpy as np
 
 from omni_duplex.audio.resample import resample
 from omni_duplex.core.model import SpeechRequest
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, silence
-from omni_duplex.core.settings import ReadAloud, Sampling
-from omni_duplex.models.cascade import load_cascade
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
+from omni_duplex.core.settings import ReadAloud, Sampling, Settings
+from omni_duplex.models import load_model
+from omni_duplex.models.cascade.options import DEFAULT_TTS, SessionOptions
 from omni_duplex.models.options import ModelOptions
+from tests.support.priority import urgent
+from tests.support.scripted import INPUT_RATE_HZ
 
 SMALL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,7 +26,7 @@ def shared_cascade():
 
     It serves one event loop at a time: while a server holds it, reach it through that server.
     """
-    model = load_cascade(ModelOptions(platform="cpu", llm=SMALL_LLM, max_sessions=4))
+    model = load_model(ModelOptions(platform="cpu", llm=SMALL_LLM, max_sessions=4))
     atexit.register(model.close)
     return model
 
@@ -34,9 +37,22 @@ def speech(text, rate_hz=INPUT_RATE_HZ, pause_s=0.0):
 
     async def speak():
         request = SpeechRequest(ReadAloud(text), sampling=Sampling(seed=1))
-        return [chunk.samples async for chunk in shared_cascade().speak(request)]
+        return [
+            chunk.samples
+            async for chunk in shared_cascade().text_to_speech.speak(request, urgent())
+        ]
 
     with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
         samples = np.concatenate(thread.submit(asyncio.run, speak()).result())
     samples = resample(samples, OUTPUT_RATE_HZ, rate_hz)
     return np.concatenate([samples, silence(int(pause_s * rate_hz))])
+
+
+def load_piper(voice=None):
+    """A model that is only a voice."""
+    return load_model(ModelOptions(voice or DEFAULT_TTS))
+
+
+def settings_with(chat_template_kwargs=(), **settings):
+    options = SessionOptions.model_construct(chat_template_kwargs=dict(chat_template_kwargs))
+    return Settings(**settings, model_options=options)

@@ -20,14 +20,17 @@ from omni_duplex.core import settings as core
 from omni_duplex.engine.cache.kv_cache import BatchShape, Row
 from omni_duplex.engine.decoder_stage import ExtendRequest, look_up
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.models.minicpmo.model import MiniCpm
-from omni_duplex.models.minicpmo.session.dialogue import Dialogue, Unit
+from omni_duplex.models import load_model
+from omni_duplex.models.minicpmo.options import SessionOptions
+from omni_duplex.models.minicpmo.session.dialogue import Dialogue
 from omni_duplex.models.minicpmo.stages import images
 from omni_duplex.models.minicpmo.stages.code2wav import OVERLAP_SAMPLES, Chunk
 from omni_duplex.models.minicpmo.stages.talker import TalkerRequest
 from omni_duplex.models.minicpmo.stages.voices import Identity
 from omni_duplex.models.options import ModelOptions
+from omni_duplex.runtime.frame_queue import Frame
 from tests.support.marks import hardware_marks
+from tests.support.priority import urgent
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TINY, TRACES = FIXTURES / "minicpmo-tiny", FIXTURES / "minicpmo-traces"
@@ -57,15 +60,16 @@ def tiny_model(platform="cpu"):
 def load_tiny(platform="cpu", **options):
     """With the traces' noise: their table for the flow, and none for the vocoder."""
     options = {"dtype": "float32", "max_sessions": 12, "max_context": 2048, **options}
-    model = MiniCpm(ModelOptions(str(TINY), platform, **options))
-    networks, scheduler = model.stages.speech.code2wav.networks, model.stages.scheduler
+    model = load_model(ModelOptions(str(TINY), platform, **options))
+    stages = model.conversations.stages
+    networks, scheduler = stages.speech.code2wav.networks, stages.scheduler
     noise = arrays("code2wav")["flow_noise"].T
     networks.flow_noise[: len(noise)] = noise
     networks.source_noise.zero_()
     submit = scheduler.submit
 
-    async def watching_submit(stage, item, deadline_s):
-        result = await submit(stage, item, deadline_s)
+    async def watching_submit(stage, item, ticket):
+        result = await submit(stage, item, ticket)
         if (log := _watched.get()) is not None:
             log.append((item, result))
         return result
@@ -107,7 +111,7 @@ def close_to(actual, expected, tolerance):
 async def traced_voice(stages):
     """The default clip with the traces' own prompt mel, which came from another resampler."""
     stored, clip = arrays("voice"), replace(stages.voices.default, digest="traced")
-    prepared = await stages.voices.get(clip)
+    prepared = await stages.voices.get(clip, urgent())
     identity = Identity(stored["prompt_tokens"].tolist(), stored["speaker_embedding"])
     object.__setattr__(prepared, "identity", identity)
     object.__setattr__(prepared, "mel", stored["prompt_mel"])
@@ -115,30 +119,24 @@ async def traced_voice(stages):
 
 
 def trace_settings(trace, clip):
-    given, opening, window = trace["settings"], None, None
+    given, opening = trace["settings"], None
     if text := given.get("seeded_text"):
         opening = core.ReadAloud(text) if given.get("base_tts_prefix") else core.UserMessage(text)
-    if (limits := given.get("window", {})).get("sliding_window_mode") == "basic":
-        window = core.BasicWindow(
-            limits["basic_window_high_tokens"], limits["basic_window_low_tokens"]
-        )
-    elif limits:
-        window = core.ContextWindow(
-            limits["context_max_units"], limits["context_previous_max_tokens"]
-        )
     return core.Settings(
         instructions=core.Instructions(given["system_prompt"]),
         opening=opening,
         voice=core.Voice(reference=clip if given["reference_audio_in_prompt"] else None),
-        voice_in_prompt=False,
         turn_detection=None,
         sampling=GREEDY,
         duplex=core.Duplex(
             model_decides=True,
             force_listen_count=given["force_listen_count"],
             silence_gate=False,
-            max_tokens_per_unit=given["max_tokens_per_unit"],
-            window=window,
+        ),
+        model_options=SessionOptions(
+            voice_in_prompt=False,
+            max_new_speak_tokens_per_chunk=given["max_tokens_per_unit"],
+            **given.get("window", {}),
         ),
     )
 
@@ -161,12 +159,12 @@ def plain_ids(tokens):
 
 async def replay(model, name, pause=None):
     """Run a duplex trace and assert everything that it recorded. `pause` is awaited per unit."""
-    stages, trace = model.stages, record(name)
+    stages, trace = model.conversations.stages, record(name)
     settings, slot = trace_settings(trace, await traced_voice(stages)), stages.take_slot()
     dialogue = Dialogue(stages, slot, settings)
     dialogue.policy.start_owed = False  # the authors force no start, even behind the TTS prefix
     try:
-        await dialogue.prepare(settings, time.monotonic())
+        await dialogue.prepare(settings, urgent())
         assert plain_ids(dialogue.context.tokens) == [max(id_, -1) for id_ in trace["prompt_ids"]]
         for expected in trace["units"]:
             await _replay_unit(stages, dialogue, settings, name, trace, expected)
@@ -181,12 +179,12 @@ async def replay(model, name, pause=None):
 
 async def _replay_unit(stages, dialogue, settings, name, trace, expected):
     index, stored, log = expected["index"], arrays(name), watch()
-    frames = [images.cut_tiles(*frame, stages.config.vision) for frame in trace_frames(expected)]
-    unit = Unit(trace_samples(trace, index), time.monotonic(), frames=frames)
+    tiles = [images.cut_tiles(*frame, stages.config.vision) for frame in trace_frames(expected)]
+    unit, ticket = Frame(trace_samples(trace, index)), urgent(time.monotonic())
     before = len(dialogue.context.tokens)
-    outcome = await dialogue.run_unit(unit, settings, None)
+    outcome = await dialogue.run_unit(unit, settings, None, ticket, tiles)
     if outcome.ends_turn:
-        outcome.samples = np.concatenate([outcome.samples, await dialogue.finish_turn()])
+        outcome.samples = np.concatenate([outcome.samples, await dialogue.finish_turn(ticket)])
 
     ids = [max(id_, -1) for id_ in expected["input_ids"] + expected["fed_ids"]]
     assert plain_ids(dialogue.context.tokens[before:]) == ids, f"{name}, unit {index}"
@@ -194,20 +192,20 @@ async def _replay_unit(stages, dialogue, settings, name, trace, expected):
     assert got == (expected["is_listen"], expected["end_of_turn"], expected["text"])
 
     head, key = stages.thinker.vocabulary.head, f"u{index:02}"
-    feeds = of_kind(log, ExtendRequest)
+    steps = of_kind(log, ExtendRequest)
     logits = []
-    for feed, fed in feeds:
+    for request, result in steps:
         # A second step follows a guess, and counts if the guess was right.
-        states = fed.hidden[len(fed.hidden) - len(feed.steps) :]
-        logits += head(states[: 1 + (expected["fed_ids"][0] == feed.tokens[-1])])
+        states = result.hidden[len(result.hidden) - len(request.steps) :]
+        logits += head(states[: 1 + (expected["fed_ids"][0] == request.tokens[-1])])
     # A forced unit feeds its listen token along with the audio.
-    first = logits[0] if logits else head(torch.cat([fed.hidden for _, fed in feeds])[-2])
+    first = logits[0] if logits else head(torch.cat([each.hidden for _, each in steps])[-2])
     close_to(first, stored["first_logits"][index], LOGITS)
     if not outcome.is_listen:
         close_to(torch.stack(logits), stored[f"{key}.step_logits"], LOGITS)
         _check_speech(stages, expected, stored, key, log, outcome)
 
-    await dialogue.slide_window(time.monotonic())
+    await dialogue.slide_window(urgent())
     assert len(dialogue.context.tokens) == expected["kv_length"]
     if memory := expected.get("previous_ids"):
         at = trace["prompt_ids"].index(stages.tokens.id("<|audio_end|>"))
@@ -218,7 +216,7 @@ def _check_speech(stages, expected, stored, key, log, outcome):
     talker, wanted = stages.speech.talker.talker, expected["talker"]
     ((utterance, drawn),) = of_kind(log, TalkerRequest)
     assert [word.table_row for word in outcome.words] == wanted["token_ids"]
-    assert utterance.start == wanted["start_position"]
+    assert utterance.cached_len == wanted["start_position"]
     assert bool(utterance.blocked_draws) == wanted["end_code_blocked"]
     assert drawn[: len(wanted["sampled"])] == wanted["sampled"]
     close_to(embed_inputs(talker, utterance.inputs), stored[f"{key}.talker_condition"], CONDITION)
@@ -273,4 +271,4 @@ async def talker_pass(stages, rows, pages):
         plan = Graphs(stage.talker.platform).plan(layout)
         return stage.talker.decoder(rows.to(plan.slots.device), stage.pool.layers, plan)
 
-    return await stages.scheduler.call(run, 0)
+    return await stages.scheduler.call(run, urgent(0))

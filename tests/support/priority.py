@@ -1,32 +1,37 @@
-"""A clock that only the test moves, and a record of which work was spare."""
+"""Tickets for tests, a clock that only the test moves, and a record of which work went first."""
 
 from types import SimpleNamespace
 
-from omni_duplex.engine import priority, scheduler
-from omni_duplex.engine.workers import Workers
+from omni_duplex.core import priority as tickets
+from omni_duplex.core.priority import Priority, Ticket
+from omni_duplex.engine import priority
+from omni_duplex.engine.priority import PriorityPolicy
 
 
-def stop_the_clock(monkeypatch, cores=8):
+def urgent(deadline_s=None):
+    ticket = Ticket.issue(Priority.SESSION)
+    return ticket if deadline_s is None else ticket.until(deadline_s)
+
+
+def background(deadline_s=None):
+    ticket = Ticket.issue(Priority.BACKGROUND)
+    return ticket if deadline_s is None else ticket.until(deadline_s)
+
+
+def stop_the_clock(monkeypatch):
     clock = SimpleNamespace(now_s=1000.0)
-    monkeypatch.setattr(priority, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
-    monkeypatch.setattr(priority, "usable_cores", lambda: cores)
-    monkeypatch.setattr(priority._Sessions, "last_busy_s", 0)
-    monkeypatch.setattr(priority._Sessions, "due_s", ())
+    for module in priority, tickets:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
     return clock
 
 
 def record_priorities(monkeypatch):
-    """A set that receives, for every step on the device or a worker thread, whether it is spare."""
-    seen, waiting, run = set(), scheduler._Waiting, Workers.run
+    """A set that receives, for every step on the device or a worker, whether it is background."""
+    seen, tracking = set(), PriorityPolicy.tracking
 
-    def queueing(*fields):
-        seen.add(priority.is_background())
-        return waiting(*fields)
+    def recording(policy, ticket):
+        seen.add(ticket.priority is Priority.BACKGROUND)
+        return tracking(policy, ticket)
 
-    def running(workers, *arguments, **named):
-        seen.add(priority.is_background())
-        return run(workers, *arguments, **named)
-
-    monkeypatch.setattr(scheduler, "_Waiting", queueing)
-    monkeypatch.setattr(Workers, "run", running)
+    monkeypatch.setattr(PriorityPolicy, "tracking", recording)
     return seen

@@ -12,9 +12,11 @@ import numpy as np
 from omni_duplex.core import outputs
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import FunctionOutput, new_id
-from omni_duplex.core.model import Capabilities, Recognition, SpeechChunk, Usage
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, silence
+from omni_duplex.core.model import Capabilities, Facets, Model, Recognition, SpeechChunk, Usage
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
+from omni_duplex.models.minicpmo.options import SessionOptions
 
+INPUT_RATE_HZ = 16_000
 REPLY = "One two three four five."
 TRANSCRIPT = "What the user said."
 WORD_SAMPLES = OUTPUT_RATE_HZ // 10
@@ -26,7 +28,21 @@ def tone(seconds, rate_hz, pitch_hz=440):
     return (0.5 * np.sin(2 * np.pi * pitch_hz * times)).astype(np.float32)
 
 
-class ScriptedModel:
+class Double(Model):
+    """A Model that is its own engine and all its own facets."""
+
+    capabilities = voices = max_sessions = healthy = None  # a test sets these
+    rate_hz, frame_s, session_options = INPUT_RATE_HZ, 1.0, SessionOptions
+
+    @property
+    def facets(self):
+        return Facets(self, self, self if self.capabilities.transcribes else None)
+
+    def close(self):
+        pass
+
+
+class ScriptedModel(Double):
     name = "scripted"
     voices = ("plain", "bright")
 
@@ -39,33 +55,33 @@ class ScriptedModel:
         self.may_finish = threading.Event()  # cleared, a reply is said but does not end
         self.may_finish.set()
         self.unit_latency_s = 0.25
-        self.conversations = []
+        self.opened = []
 
     @property
     def open_conversations(self):
-        return sum(not conversation.is_closed for conversation in self.conversations)
+        return sum(not conversation.is_closed for conversation in self.opened)
 
     def usage(self):
         ratio = self.open_conversations / self.max_sessions
         return Usage({"llm": ratio}, {"decode": {1: 5, 3: 2}}, 1234)
 
     async def open(self, settings):
-        self.conversations.append(ScriptedConversation(self, settings))
-        return self.conversations[-1]
+        self.opened.append(ScriptedConversation(self, settings))
+        return self.opened[-1]
 
-    async def speak(self, request):
+    async def speak(self, request, ticket):
         for _ in itertools.count() if self.is_endless else request.text.text.split():
             yield SpeechChunk(tone(0.1, OUTPUT_RATE_HZ))
             await asyncio.sleep(0)
 
-    async def transcribe(self, samples, options):
+    async def transcribe(self, samples, options, ticket):
         return Recognition(TRANSCRIPT, options.language)
-
-    def close(self):
-        pass
 
 
 class ScriptedConversation:
+    rate_hz = INPUT_RATE_HZ
+    is_duplex = True  # seeded text is left to it, and it ignores that
+
     def __init__(self, model, settings):
         self.settings = settings
         self.heard = []
@@ -98,7 +114,13 @@ class ScriptedConversation:
             self._scanned += _FRAME_SAMPLES
             self._scan(bool(np.abs(frame).max() > 0.1))
 
-    def commit(self, item_id, samples):
+    def discard(self, before_sample):
+        pass
+
+    def commit(self, item_id, start_sample, end_sample):
+        self.add_clip(item_id, self.samples[start_sample:end_sample])
+
+    def add_clip(self, item_id, samples):
         self.commits.append(samples)
         text = TRANSCRIPT if np.abs(samples).max(initial=0) > 0.1 else ""
         self._outputs.put_nowait(outputs.Transcript(item_id, text))

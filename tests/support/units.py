@@ -7,10 +7,12 @@ from omni_duplex.core import outputs
 from omni_duplex.core.model import Heard
 from omni_duplex.core.pcm import silence
 from omni_duplex.core.settings import Duplex, Settings
+from omni_duplex.models.minicpmo.options import SessionOptions
 from tests.support import minicpmo as traces
 
 
 def duplex(opening=None, speaks=False, **options):
+    own = {name: options.pop(name) for name in SessionOptions.model_fields.keys() & options}
     turns = Duplex(model_decides=True, **options)
     return Settings(
         None,
@@ -19,13 +21,13 @@ def duplex(opening=None, speaks=False, **options):
         turn_detection=None,
         sampling=traces.GREEDY,
         duplex=turns,
-        voice_in_prompt=False,
+        model_options=SessionOptions(voice_in_prompt=False, **own),
     )
 
 
 @asynccontextmanager
 async def opened(model, settings):
-    conversation = await model.open(settings)
+    conversation = await model.conversations.open(settings)
     try:
         yield conversation
     finally:

@@ -13,9 +13,9 @@ from PIL import Image
 
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.audio.resample import resample
-from omni_duplex.bench.clips import data_url, read_clip, wav_file
+from omni_duplex.bench.clips import CLIP_RATE_HZ, data_url, read_clip, wav_file
 from omni_duplex.bench.results import BenchError
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
 
 _SPEECH = Path(__file__).parent.parent / "data" / "speech.flac"
 _VOICE_S = 6
@@ -65,7 +65,7 @@ class Load:
             "modalities": ["text", "audio"],
             "input_audio_format": "pcm16",
             "output_audio_format": "pcm16",
-            "sample_rate_hz": INPUT_RATE_HZ,
+            "sample_rate_hz": CLIP_RATE_HZ,
             "audio": {"output": {"sample_rate_hz": OUTPUT_RATE_HZ}},
             "turn_detection": None,
             "ref_audio": self._voice_url(session_index if self.distinct_voices else 0),
@@ -76,10 +76,10 @@ class Load:
     def frames(self) -> list[bytes]:
         """Append events for whole seconds of the clip, to be sent in a loop."""
         samples = read_clip(self.audio or _SPEECH)
-        if len(samples) < INPUT_RATE_HZ:
+        if len(samples) < CLIP_RATE_HZ:
             raise BenchError(f"{self.audio} is shorter than one second.")
-        seconds = min(len(samples) // INPUT_RATE_HZ, self.duration_s)
-        chunks = np.split(samples[: seconds * INPUT_RATE_HZ], seconds * self.chunks_per_unit)
+        seconds = min(len(samples) // CLIP_RATE_HZ, self.duration_s)
+        chunks = np.split(samples[: seconds * CLIP_RATE_HZ], seconds * self.chunks_per_unit)
         frames = []
         for count, chunk in enumerate(chunks, 1):
             audio = base64.b64encode(encode_pcm(chunk, "pcm16")).decode()
@@ -93,12 +93,12 @@ class Load:
     def _voice(self) -> Samples:
         if self.voice:
             return read_clip(self.voice)
-        return read_clip(_SPEECH)[: _VOICE_S * INPUT_RATE_HZ]
+        return read_clip(_SPEECH)[: _VOICE_S * CLIP_RATE_HZ]
 
     def _voice_url(self, variant: int) -> str:
         """Each variant is the voice at a lower pitch and the same length: none can share state."""
-        shifted = resample(self._voice, INPUT_RATE_HZ, INPUT_RATE_HZ + 20 * variant)
-        return data_url(wav_file(shifted[: len(self._voice)], INPUT_RATE_HZ))
+        shifted = resample(self._voice, CLIP_RATE_HZ, CLIP_RATE_HZ + 20 * variant)
+        return data_url(wav_file(shifted[: len(self._voice)], CLIP_RATE_HZ))
 
 
 def _camera_frame(seed: int) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 
 import httpx
 
-from omni_duplex.bench.clips import data_url
+from omni_duplex.bench.clips import CLIP_RATE_HZ, data_url
 from omni_duplex.bench.seed_tts.dataset import Row
 from omni_duplex.bench.target import Target
 from omni_duplex.client import Realtime, ServerError
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 
 REALTIME = "openai-realtime-tts"
 HTTP = "openai-audio-speech"
@@ -20,7 +20,7 @@ HTTP = "openai-audio-speech"
 _INSTRUCTIONS = "You are a text-to-speech system. Read the given text aloud, exactly as written."
 _LANGUAGES = {"en": "English", "zh": "Chinese"}
 _CHUNK_S = 0.2
-_SILENCE = bytes(2 * int(_CHUNK_S * INPUT_RATE_HZ))
+_SILENCE = bytes(2 * int(_CHUNK_S * CLIP_RATE_HZ))
 _MAX_SILENCE_S = 30
 _ANSWER_TIMEOUT_S = _MAX_SILENCE_S + 180
 _RETRY_FULL_S = 120

@@ -12,7 +12,7 @@ from typing import Any
 from rich.table import Table
 
 from omni_duplex.audio.resample import resample
-from omni_duplex.bench.clips import wav_file
+from omni_duplex.bench.clips import CLIP_RATE_HZ, wav_file
 from omni_duplex.bench.results import Result, new_result, read_result, write_result
 from omni_duplex.bench.seed_tts import score
 from omni_duplex.bench.seed_tts.backends import HTTP, REALTIME, SpeechBackend, Take
@@ -20,7 +20,7 @@ from omni_duplex.bench.seed_tts.dataset import Row, make_groups, read_rows
 from omni_duplex.bench.seed_tts.judge import Judge, require_packages
 from omni_duplex.bench.target import Target
 from omni_duplex.bench.terminal import console, positive, progress_bars
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 
 _RECORDED_OPTIONS = (
     "backend",
@@ -160,7 +160,7 @@ def _judge(arguments: Namespace, takes: Sequence[Take], targets: Sequence[Result
     judge = Judge(arguments.whisper_model, arguments.eval_device, arguments.locale)
     with progress_bars() as progress:
         for take, row in zip(progress.track(takes, description="Judging"), targets, strict=True):
-            samples = resample(score.samples_of(take), OUTPUT_RATE_HZ, INPUT_RATE_HZ)
+            samples = resample(score.samples_of(take), OUTPUT_RATE_HZ, CLIP_RATE_HZ)
             transcript = judge.transcribe(samples) if row["status"] == "spoken" else ""
             score.mark(row, transcript, arguments.locale)
 

@@ -8,10 +8,11 @@ import unicodedata
 from importlib.util import find_spec
 from typing import Any
 
+from omni_duplex.bench.clips import CLIP_RATE_HZ
 from omni_duplex.bench.results import BenchError
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import Samples
 
-_WINDOW_SAMPLES = 30 * INPUT_RATE_HZ
+_WINDOW_SAMPLES = 30 * CLIP_RATE_HZ
 
 
 def require_packages(locale: str) -> None:
@@ -70,7 +71,7 @@ class Judge:
         is_long = len(samples) > _WINDOW_SAMPLES
         inputs = self._processor(
             samples,
-            sampling_rate=INPUT_RATE_HZ,
+            sampling_rate=CLIP_RATE_HZ,
             return_tensors="pt",
             return_attention_mask=True,
             truncation=False,

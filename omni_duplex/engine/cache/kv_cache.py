@@ -93,8 +93,8 @@ class PagePool(PageAllocator):
         metadata = BatchMetadata.empty(shape, causal=causal)
         # The device waits while this runs, so only the pages are written row by row.
         starts, counts = np.zeros((2, shape.rows), np.int32)
-        starts[: len(rows)] = [row.start for row in rows]
-        counts[: len(rows)] = [row.count for row in rows]
+        starts[: len(rows)] = [row.cached_len for row in rows]
+        counts[: len(rows)] = [row.extend_len for row in rows]
         for index, row in enumerate(rows):
             metadata.page_table[index, : len(row.pages)] = row.pages[: shape.pages]
         metadata.query_starts[1:] = counts.cumsum()
@@ -108,11 +108,11 @@ class PagePool(PageAllocator):
 
 
 class Row(NamedTuple):
-    """`count` new tokens behind the `start` that a sequence has cached in `pages`."""
+    """`extend_len` new tokens behind the `cached_len` that a sequence has in `pages`."""
 
     pages: Ints
-    start: int
-    count: int  # type: ignore[assignment]  # shadows tuple.count, which nothing needs
+    cached_len: int
+    extend_len: int
 
 
 class BatchShape(NamedTuple):

@@ -1,23 +1,23 @@
 """Caches that wait in pinned host memory, and come to the device only for their own step.
 
-It suits a cache that is read once a second. The copies run on a thread and a queue of their own,
+It suits a cache that is read once a frame. The copies run on a thread and a queue of their own,
 beside the batches, in the order asked for; so no page is written before it has been read out.
 """
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.engine.cache.kv_cache import Ints, PagePool
-from omni_duplex.engine.priority import BackgroundLimit
 from omni_duplex.engine.scheduler import Scheduler
 
 _BLOCK_BYTES = 1 << 30  # torch rounds each pinned allocation up to a power of two
-_BACKGROUND_SWAPS = 2  # they are rationed, so they stay long
+_BACKGROUND_SWAPS = 2  # at once: background work is throttled, so it holds its pages for long
 
 
 @dataclass
@@ -31,9 +31,9 @@ class KvOffload:
         self._scheduler = scheduler
         self._platform = platform = scheduler.platform
         self._pool = pool
-        self._copier = ThreadPoolExecutor(1, "parking", initializer=platform.bind_thread)
+        self._copier = ThreadPoolExecutor(1, "kv-offload", initializer=platform.bind_thread)
         self._has_room = asyncio.Condition()
-        self._background_swaps = BackgroundLimit(_BACKGROUND_SWAPS)
+        self._background_swaps = asyncio.Semaphore(_BACKGROUND_SWAPS)
         self._returns: set[asyncio.Task[None]] = set()
         self._free: list[Sequence[Tensor]] = []
         page, page_count = pool.whole_pages[0], pool.pages_for(tokens)
@@ -49,27 +49,29 @@ class KvOffload:
         self._free.append(host_cache.pages)
 
     @asynccontextmanager
-    async def swap_in(self, host_cache: HostCache, cached: int, added: int) -> AsyncIterator[Ints]:
-        """Pages that hold the `cached` tokens. The caller's step adds more, and waits for it."""
-        async with (
-            self._background_swaps.place(),
-            self._swap_in(host_cache, cached, added) as pages,
-        ):
+    async def swap_in(
+        self, host_cache: HostCache, cached_len: int, extend_len: int, priority: Priority
+    ) -> AsyncIterator[Ints]:
+        """Pages with the cached tokens, and room for the step that the caller awaits inside."""
+        limit = self._background_swaps if priority is Priority.BACKGROUND else nullcontext()
+        async with limit, self._swap_in(host_cache, cached_len, extend_len) as pages:
             yield pages
 
     def close(self) -> None:
         self._copier.shutdown(cancel_futures=True)
 
     @asynccontextmanager
-    async def _swap_in(self, host_cache: HostCache, cached: int, added: int) -> AsyncIterator[Ints]:
+    async def _swap_in(
+        self, host_cache: HostCache, cached_len: int, extend_len: int
+    ) -> AsyncIterator[Ints]:
         pool = self._pool
         async with self._has_room:
-            await self._has_room.wait_for(lambda: pool.has_room(cached + added))
-            pages = pool.take(cached + added)
+            await self._has_room.wait_for(lambda: pool.has_room(cached_len + extend_len))
+            pages = pool.take(cached_len + extend_len)
         on_device = [pool.whole_pages[page] for page in pages.tolist()]
         try:
-            # Even with nothing to load: the pages' last visitor may not have been saved yet.
-            held = on_device[: pool.pages_for(cached)]
+            # Even with nothing to load: the pages' last user may not have been saved yet.
+            held = on_device[: pool.pages_for(cached_len)]
             await asyncio.wrap_future(self._copier.submit(self._load, host_cache, held))
             yield pages
         except BaseException:
@@ -77,7 +79,7 @@ class KvOffload:
             self._returns.add(task)
             task.add_done_callback(self._returns.discard)
             raise
-        changed = slice(cached // pool.page_size, len(pages))
+        changed = slice(cached_len // pool.page_size, len(pages))
         saved = host_cache.pages[changed], on_device[changed]
         host_cache.saving = self._copier.submit(self._platform.copy_aside, *saved, wait=False)
         await self._return(pages)
@@ -90,7 +92,7 @@ class KvOffload:
     async def _return_when_idle(self, pages: Ints) -> None:
         """An abandoned step may still be writing to them."""
         try:
-            await self._scheduler.call(self._platform.synchronize, 0)
+            await self._scheduler.call(self._platform.synchronize, Ticket.issue(Priority.SESSION))
         finally:
             await self._return(pages)
 

@@ -12,7 +12,6 @@ from omni_duplex.entrypoints.cli.flags import add_flags, add_limit_flags, deploy
 from omni_duplex.entrypoints.collector import settle_collector
 from omni_duplex.entrypoints.deployment import Deployment
 from omni_duplex.models import load_model
-from omni_duplex.platforms.torch_import import import_torch
 
 logger = logging.getLogger(__name__)
 
@@ -58,11 +57,11 @@ def _run(arguments: Namespace) -> int:
             logger.warning("Anyone who can reach %s can use this server: set --api-key.", address)
         logger.info("Loading %s", deployment.model)
         with answering_not_ready(listener):
-            import_torch()
             model = load_model(deployment.model_options)
         with closing(model):
             access = Access(deployment.api_key, deployment.allowed_origins)
             server = Server(Service(model, deployment.limits), access)
+            server.exits_process = True
             settle_collector()
             server.run([listener])
             gc.unfreeze()  # or native libraries report their objects as leaked at exit

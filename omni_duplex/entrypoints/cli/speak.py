@@ -13,10 +13,10 @@ import numpy as np
 from omni_duplex.core.errors import SetupError, SpeechCutShort
 from omni_duplex.core.model import SpeechRequest, TextToSpeech
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import has_speech
 from omni_duplex.entrypoints.cli.flags import add_flags, deployment_of
-from omni_duplex.models import load_speaker
 
 if TYPE_CHECKING:
     from omni_duplex.audio.encoders import FileFormat
@@ -42,6 +42,7 @@ def _run(arguments: Namespace) -> int:
     from omni_duplex.audio.encoders import encode_file
     from omni_duplex.audio.files import reference_clip
     from omni_duplex.entrypoints.speech.names import resolve_voice
+    from omni_duplex.models import registry
 
     options = replace(deployment_of(arguments).model_options, max_sessions=1)
     text, file_format = _text(arguments.text), _file_format(arguments.output)
@@ -53,12 +54,12 @@ def _run(arguments: Namespace) -> int:
         raise SetupError(f"Cannot read {arguments.ref_audio}: {error.strerror}.") from None
     clip = None if clip_file is None else reference_clip(clip_file, str(arguments.ref_audio))
 
-    with closing(load_speaker(options)) as model:
+    with closing(registry.load(options, "text_to_speech")) as model:
         if clip and not model.capabilities.clones_voices:
             raise SetupError(f"{model.name} cannot clone a voice. Leave out --ref-audio.")
-        voice = Voice(resolve_voice(model, arguments.voice), clip, arguments.speed)
+        voice = Voice(resolve_voice(model.voices, arguments.voice), clip, arguments.speed)
         request = SpeechRequest(ReadAloud(text), voice, Sampling(seed=arguments.seed))
-        samples = asyncio.run(_speak(model, request))
+        samples = asyncio.run(_speak(model.text_to_speech, request))
     try:
         arguments.output.write_bytes(encode_file(samples, file_format))
     except OSError as error:
@@ -92,7 +93,7 @@ def _file_format(output: Path) -> "FileFormat":
 async def _speak(model: TextToSpeech, request: SpeechRequest) -> Samples:
     pieces = [silence(0)]
     try:
-        async for chunk in model.speak(request):
+        async for chunk in model.speak(request, Ticket.issue(Priority.BACKGROUND)):
             pieces.append(chunk.samples)
     except SpeechCutShort:
         print("omni-duplex: the speech reached its length budget and was cut.", file=sys.stderr)

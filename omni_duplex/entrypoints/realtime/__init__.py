@@ -3,10 +3,10 @@
 from fastapi import APIRouter
 
 from omni_duplex.entrypoints.realtime.session_manager import SessionManager
-from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.realtime.transports.handshake import Handshakes
 
 
-def router(service: Service) -> APIRouter:
+def router(sessions: SessionManager) -> APIRouter:
     routes = APIRouter()
-    routes.add_api_websocket_route("/v1/realtime", SessionManager(service).serve)
+    routes.add_api_websocket_route("/v1/realtime", Handshakes(sessions).serve)
     return routes

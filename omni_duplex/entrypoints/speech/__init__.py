@@ -23,7 +23,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/voices")
     async def voices() -> dict[str, list[str]]:
-        names = dict.fromkeys([*service.model.voices, *OPENAI_VOICES])
+        names = dict.fromkeys([*service.model.text_to_speech.voices, *OPENAI_VOICES])
         return {"voices": list(names), "uploaded_voices": []}
 
     return routes

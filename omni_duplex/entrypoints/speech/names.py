@@ -3,8 +3,9 @@
 Model names need no table: a server holds one model, and any name means it.
 """
 
+from collections.abc import Sequence
+
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.model import TextToSpeech
 
 OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
@@ -13,15 +14,15 @@ OPENAI_VOICES = (
 _DEFAULT_ALIASES = ("default", *OPENAI_VOICES)
 
 
-def resolve_voice(model: TextToSpeech, name: str | None, param: str = "voice") -> str | None:
+def resolve_voice(voices: Sequence[str], name: str | None, param: str = "voice") -> str | None:
     """One of the model's voices, or None for its default. An unknown name is `Refused`."""
-    if name is None or name in model.voices:
+    if name is None or name in voices:
         return name
-    for voice in model.voices:
+    for voice in voices:
         if voice.lower() == name.lower():
             return voice
     if name.lower() in _DEFAULT_ALIASES:
         return None
-    known = ", ".join(model.voices[:8])
+    known = ", ".join(voices[:8])
     message = f"Unknown voice {name[:80]!r}. Use one of OpenAI's voice names, or: {known}."
     raise Refused("invalid_value", message, param)

@@ -17,9 +17,9 @@ from pydantic import (
 from omni_duplex.audio.encoders import FileFormat
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Model, SpeechRequest
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import Granularity, has_speech
-from omni_duplex.engine.priority import background_work
 from omni_duplex.entrypoints.json_values import check_value_count
 from omni_duplex.entrypoints.speech.names import resolve_voice
 from omni_duplex.runtime.decoding import decode_reference
@@ -94,11 +94,10 @@ class SpeechOptions(BaseModel):
         raise ValueError("no model here takes one; send the voice as ref_audio")
 
     async def request(self, model: Model, text: str = "") -> SpeechRequest:
-        name = resolve_voice(model, self.voice)
+        name = resolve_voice(model.text_to_speech.voices, self.voice)
         clip = None
         if self.ref_audio is not None:
-            with background_work():
-                clip = await decode_reference(self.ref_audio)
+            clip = await decode_reference(self.ref_audio, Ticket.issue(Priority.BACKGROUND))
         return SpeechRequest(
             ReadAloud(text),
             Voice(name, clip, self.speed),

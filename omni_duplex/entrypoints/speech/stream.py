@@ -16,6 +16,7 @@ from fastapi import WebSocket, WebSocketDisconnect
 
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import SpeechRequest
+from omni_duplex.core.playback import PlaybackClock
 from omni_duplex.core.settings import ReadAloud
 from omni_duplex.core.utterance import Utterance, UtterancePhase
 from omni_duplex.entrypoints.errors import parse
@@ -91,7 +92,8 @@ class _Stream:
         self._job_count = 0
         self._unsent_bytes = 0
         self._is_speaking = False
-        self._played_by_s = self._heard_at_s = time.monotonic()
+        self._heard_at_s = time.monotonic()
+        self._playback = PlaybackClock()
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
@@ -132,7 +134,7 @@ class _Stream:
         if not self._inputs.put(entry):
             self._overflow_count += 1
         if entry is Signal.CANCEL:
-            self._played_by_s = time.monotonic()
+            self._playback = PlaybackClock()
             for job in self._jobs:
                 if job is not self._open_job():  # which queued messages may still belong to
                     job.utterance.cancel()
@@ -274,11 +276,11 @@ class _Stream:
                 await unit.fail(output)
                 unit = None
             elif unit and isinstance(output, Piece):
-                self._count_playing((output.end_ms - unit.sent_ms) / 1000)
+                self._playback.add((output.end_ms - unit.sent_ms) / 1000)
                 await unit.add(output)
                 unit = None if output.finish_reason else unit
             self._unsent_bytes -= _size_bytes(output)
-            self._count_playing(0)
+            self._playback.add(0)
             self._notify()
         if unit:
             await unit.end("cancelled")
@@ -287,16 +289,13 @@ class _Stream:
             "session.done", utterance_index=job.index, total_sentences=unit_count, **cancelled
         )
 
-    def _count_playing(self, seconds: float) -> None:
-        self._played_by_s = max(self._played_by_s, time.monotonic()) + seconds
-
     # Reasons to close
 
     async def _watch_idleness(self) -> None:
         """A client is not idle while its audio is being made, sent or played."""
         timeout_s = self._limits.speech_idle_timeout_s
         while True:
-            left_s = max(self._heard_at_s, self._played_by_s) + timeout_s - time.monotonic()
+            left_s = max(self._heard_at_s, self._playback.dry_s) + timeout_s - time.monotonic()
             if left_s <= 0 and not (self._is_speaking or self._unsent_bytes):
                 raise Refused("idle_timeout", f"Idle timeout: no message for {timeout_s:g} s.")
             await asyncio.sleep(min(left_s, timeout_s) if left_s > 0 else timeout_s)

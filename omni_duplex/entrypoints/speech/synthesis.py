@@ -12,6 +12,7 @@ from omni_duplex.audio.encoders import Encoder, FileFormat
 from omni_duplex.core.errors import Refused, SpeechCutShort
 from omni_duplex.core.model import SpeechRequest, WordTiming
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.entrypoints.service import Service
 
 _logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ async def synthesise(
     service: Service, request: SpeechRequest, file_format: FileFormat, *, streamed: bool
 ) -> AsyncGenerator[Piece, None]:
     """One piece in all, unless `streamed`. Every failure is raised as `Refused`."""
-    began_s = time.monotonic()
+    began_s, ticket = time.monotonic(), Ticket.issue(Priority.BACKGROUND)
     encoder = Encoder(file_format, streamed=streamed)
     words: list[WordTiming] = []
     sample_count = 0
@@ -41,7 +42,7 @@ async def synthesise(
         return await asyncio.to_thread(encoder.process, samples, last)
 
     try:
-        async with aclosing(service.model.speak(request)) as chunks:
+        async with aclosing(service.model.text_to_speech.speak(request, ticket)) as chunks:
             async for chunk in chunks:
                 if len(chunk.samples) and not sample_count:
                     first_audio = service.metrics.first_audio_seconds.labels("speech")

@@ -10,9 +10,8 @@ from pydantic import Field
 from omni_duplex.audio.files import AudioTooLong
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Recognition
-from omni_duplex.core.pcm import INPUT_RATE_HZ
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import Transcription
-from omni_duplex.engine.priority import background_work
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.tasks import client_left, first_of
 from omni_duplex.runtime.decoding import decode_upload
@@ -61,11 +60,11 @@ class Transcriptions:
     async def _transcribe(
         self, data: bytes, options: Transcription
     ) -> tuple[Recognition, float] | None:
+        model, ticket = self._service.model.speech_to_text, Ticket.issue(Priority.BACKGROUND)
+
         async def within(max_s: float) -> tuple[Recognition, float]:
-            with background_work():
-                samples = await decode_upload(data, max_s)
-            recognition = await self._service.model.transcribe(samples, options)
-            return recognition, len(samples) / INPUT_RATE_HZ
+            samples = await decode_upload(data, model.rate_hz, max_s, ticket)
+            return await model.transcribe(samples, options, ticket), len(samples) / model.rate_hz
 
         limit_s = self._service.limits.max_audio_s
         try:

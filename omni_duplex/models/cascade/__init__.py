@@ -1,22 +1,55 @@
-"""The default model: voice detection, Whisper, a chat model and Piper, each streaming."""
+"""The default model: voice detection, speech to text, a chat model and text to speech, streaming.
 
-import importlib.util
+The first and the last can be any model that has the facet.
+"""
+
+from pathlib import Path
 
 from omni_duplex.core.errors import SetupError
-from omni_duplex.core.model import Model
-from omni_duplex.models.options import ModelOptions
+from omni_duplex.core.model import Facets
+from omni_duplex.engine import hub
+from omni_duplex.models import registry
+from omni_duplex.models.cascade.options import CascadeLoadOptions, SessionOptions, llm_files
+from omni_duplex.models.family import Facet, Family
+from omni_duplex.models.options import CASCADE, ModelOptions
+from omni_duplex.platforms.torch_import import import_torch
+from omni_duplex.runtime.resources import Resources
 
-__all__ = ["load_cascade"]
+
+class CascadeFamily(Family):
+    needs_torch = False  # its voice alone may not
+    load_options = CascadeLoadOptions
+    session_options = SessionOptions
+
+    def matches_name(self, model: str) -> bool:
+        return model == CASCADE
+
+    def fetch(self, options: ModelOptions) -> Path:
+        own = _own_options(options)
+        registry.download(registry.part_options(options, own.speech_to_text))
+        last = registry.download(registry.part_options(options, own.text_to_speech))
+        return last if own.llm_url else hub.fetch(own.local_llm, llm_files(options))
+
+    def load(self, options: ModelOptions, resources: Resources, only: Facet | None) -> Facets:
+        own = _own_options(options)
+        if only == "speech_to_text":
+            return registry.load_part(options, own.speech_to_text, only, resources)
+        voice = registry.load_part(options, own.text_to_speech, "text_to_speech", resources)
+        if only == "text_to_speech":
+            return voice
+        import_torch()
+        from omni_duplex.models.cascade.model import Cascade
+
+        ear = registry.load_part(options, own.speech_to_text, "speech_to_text", resources)
+        assert ear.speech_to_text and voice.text_to_speech
+        cascade = Cascade(options, resources, ear.speech_to_text, voice.text_to_speech)
+        return Facets(cascade, voice.text_to_speech, ear.speech_to_text)
 
 
-def load_cascade(options: ModelOptions) -> Model:
-    """Download, load and warm up every part, or raise `SetupError`."""
-    if missing := [name for name in ("onnx", "piper") if importlib.util.find_spec(name) is None]:
+def _own_options(options: ModelOptions) -> CascadeLoadOptions:
+    if options.revision:
         raise SetupError(
-            f"The cascade needs its extra (missing: {', '.join(missing)}). "
-            "Install it with: pip install 'omni-duplex[cascade]'"
+            "The cascade is several checkpoints, so it has no --revision. Download each part "
+            "at its revision, and name the folders with --stt, --llm and --tts."
         )
-    # Imported here so that Piper and its child process can use this package without torch.
-    from omni_duplex.models.cascade.model import Cascade
-
-    return Cascade(options)
+    return CascadeLoadOptions.of(options)

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from omni_duplex.core.items import Item
+from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import Settings
-
-
-class ResponseFailed(Exception):
-    """One response cannot go on. The message is for the client."""
 
 
 def without_surrogates(text: str) -> str:
@@ -40,7 +37,7 @@ class Finish:
 
 
 Piece: TypeAlias = str | CallPiece | Finish
-Deadline: TypeAlias = Callable[[], float]  # when the next token is needed, by time.monotonic()
+NextTicket: TypeAlias = Callable[[], Ticket]  # says when the next token is needed
 
 
 class Chat(Protocol):
@@ -52,7 +49,7 @@ class Chat(Protocol):
     async def prepare(self, question: Question) -> None:
         """Do ahead, at leisure, the work for a user turn that will follow `question`."""
 
-    def answer(self, question: Question, deadline: Deadline) -> AsyncGenerator[Piece, None]:
+    def answer(self, question: Question, next_ticket: NextTicket) -> AsyncGenerator[Piece, None]:
         """Text and calls, then one `Finish`. Closing the generator stops the work."""
 
     async def close(self) -> None: ...

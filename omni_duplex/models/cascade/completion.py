@@ -9,8 +9,9 @@ from typing import Annotated, Any, TypeAlias
 from httpx_sse import ServerSentEvent
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from omni_duplex.core.errors import ResponseFailed
 from omni_duplex.core.items import new_id
-from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece, ResponseFailed
+from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece
 from omni_duplex.models.cascade.markup import ReplyReader, slices
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from contextlib import aclosing
 import httpx
 from httpx_sse import EventSource, ServerSentEvent
 
-from omni_duplex.models.cascade.chat import ResponseFailed
+from omni_duplex.core.errors import ResponseFailed
 
 MAX_STREAM_BYTES = 64 << 20
 MAX_EVENT_BYTES = 1 << 20  # with the comments that precede it

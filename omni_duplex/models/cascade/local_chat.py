@@ -1,27 +1,33 @@
 """A chat model on the engine. Each session keeps its keys and values from turn to turn."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
 from typing import TypeVar
 
+from omni_duplex.core.errors import ResponseFailed
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import Sampling, Settings
 from omni_duplex.engine.hub import fetch
 from omni_duplex.engine.language_model import LanguageModel, SamplingParams, TextContext
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.cascade.chat import Deadline, Finish, Piece, Question, ResponseFailed
+from omni_duplex.models.cascade.chat import Finish, NextTicket, Piece, Question
 from omni_duplex.models.cascade.markup import ReplyReader, forced_call_start
+from omni_duplex.models.cascade.options import (
+    DEFAULT_LLM,
+    TEXT_FILES,
+    CascadeLoadOptions,
+    llm_files,
+    template_variables,
+)
 from omni_duplex.models.cascade.prompt import Window
 from omni_duplex.models.cascade.template import ChatTemplate
 from omni_duplex.models.options import ModelOptions
 
-DEFAULT_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CPU_SESSIONS, ACCELERATOR_SESSIONS = 4, 32  # by default; speech is made on the CPU either way
 SESSIONS_PER_SPARE_CONTEXT = 8
 # Small models wander when hot and loop when cold.
 DEFAULT_DRAW = SamplingParams(temperature=0.3, top_k=40, top_p=0.9, repetition_penalty=1.1)
-_TEXT_FILES = ["*.json", "*.jinja", "merges.txt"]
 
 _T = TypeVar("_T")
 
@@ -42,9 +48,9 @@ def _draw(sampling: Sampling, has_tools: bool) -> SamplingParams:
 
 class LocalChatModel:
     def __init__(self, scheduler: Scheduler, options: ModelOptions) -> None:
-        self.name = options.llm or DEFAULT_LLM
+        self.name = CascadeLoadOptions.of(options).local_llm
         dummy = options.load_format == "dummy"
-        folder = fetch(self.name, [*_TEXT_FILES, *([] if dummy else ["model*.safetensors"])])
+        folder = fetch(self.name, llm_files(options))
         on_cpu = scheduler.platform.device.type == "cpu"
         sessions = options.max_sessions or (CPU_SESSIONS if on_cpu else ACCELERATOR_SESSIONS)
         self.engine = LanguageModel(
@@ -59,7 +65,7 @@ class LocalChatModel:
         # For out-of-band responses, which must not take the place of a session yet to come.
         self.spare_contexts = asyncio.Semaphore(self.engine.max_sessions - self.max_sessions)
         if dummy and not (folder / "tokenizer_config.json").exists():
-            folder = fetch(DEFAULT_LLM, _TEXT_FILES)
+            folder = fetch(DEFAULT_LLM, TEXT_FILES)
         self.template = ChatTemplate(folder, self.engine.max_context)
         self.calls_tools = self.template.calls_tools
 
@@ -83,21 +89,23 @@ class LocalChat:
         self._window.check(settings)
 
     async def prepare(self, question: Question) -> None:
-        prompt = await asyncio.to_thread(self._window.fit, question, early=True)
-        variables = question.settings.chat_template_kwargs
+        prompt = await self._window.advance(question, early=True)
+        variables = template_variables(question.settings)
         ids = await asyncio.to_thread(self._template.encode_ahead, prompt, variables)
         ids = ids[: self._model.engine.max_context]
         # In small steps: a turn that arrives meanwhile waits for one at most, and keeps the rest.
         step = max(self._model.engine.scheduler.platform.max_batch_tokens // 4, 1)
         for end in range(step, len(ids) + step, step):
             async with self._context_lock:
-                await self._context.prefill(ids[:end], time.monotonic())
+                await self._context.prefill(ids[:end], Ticket.issue(Priority.BACKGROUND, 0))
 
-    async def answer(self, question: Question, deadline: Deadline) -> AsyncGenerator[Piece, None]:
+    async def answer(
+        self, question: Question, next_ticket: NextTicket
+    ) -> AsyncGenerator[Piece, None]:
         settings = question.settings
-        prompt = await asyncio.to_thread(self._window.fit, question)
+        prompt = await self._window.advance(question)
         reply_start = forced_call_start(settings) if prompt.tools else ""
-        variables = settings.chat_template_kwargs
+        variables = template_variables(settings)
         ids = await asyncio.to_thread(self._template.encode, prompt, reply_start, variables)
         if variables and len(ids) >= self._model.engine.max_context:  # the window counts without
             raise ResponseFailed("chat_template_kwargs leave no room for a reply in --max-context.")
@@ -107,12 +115,11 @@ class LocalChat:
         count, finished = 0, False
         async with (
             self._context_for(question) as context,
-            aclosing(context.generate(ids, draw, deadline)) as tokens,
+            aclosing(context.generate(ids, draw, next_ticket)) as tokens,
         ):
-            # A long prompt is late at once, which must not put all of it ahead of others' speech.
             step = self._model.engine.scheduler.platform.max_batch_tokens
             for end in range(step, len(ids), step):
-                await context.prefill(ids[:end], max(deadline(), time.monotonic()))
+                await context.prefill(ids[:end], next_ticket().not_overdue())
             async for token in tokens:
                 if finished := token in self._template.stop_ids:
                     break

@@ -5,9 +5,10 @@ import re
 from collections.abc import Collection, Iterator
 from enum import Enum, auto
 
+from omni_duplex.core.errors import ResponseFailed
 from omni_duplex.core.items import new_id
 from omni_duplex.core.settings import Settings, Tool
-from omni_duplex.models.cascade.chat import CallPiece, ResponseFailed, without_surrogates
+from omni_duplex.models.cascade.chat import CallPiece, without_surrogates
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"

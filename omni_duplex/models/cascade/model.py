@@ -1,124 +1,86 @@
-"""The cascade as a `Model`: loads its parts, warms them up and admits sessions."""
+"""The cascade's conversations: loads the chat model, warms every part up and admits sessions."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, aclosing, closing
+from contextlib import aclosing
 
 from omni_duplex.core.errors import Exhausted, Refused, SetupError
 from omni_duplex.core.items import Message
 from omni_duplex.core.model import (
     Capabilities,
-    Conversation,
-    Recognition,
     ResponseRequest,
-    SpeechChunk,
     SpeechRequest,
-    Usage,
+    SpeechToText,
+    TextToSpeech,
 )
 from omni_duplex.core.outputs import Ended, Ending
-from omni_duplex.core.pcm import Samples
-from omni_duplex.core.settings import Instructions, ReadAloud, Settings, Transcription
-from omni_duplex.engine.priority import background_work, in_background
-from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.core.priority import Priority, Ticket
+from omni_duplex.core.schema import Schema
+from omni_duplex.core.settings import Instructions, ReadAloud, Settings
+from omni_duplex.models import registry
 from omni_duplex.models.cascade.chat import ChatModel
 from omni_duplex.models.cascade.child import SupervisedChild
-from omni_duplex.models.cascade.conversation import CascadeConversation, Parts
-from omni_duplex.models.cascade.input_pipeline import InputModels
+from omni_duplex.models.cascade.conversation import CascadeConversation
 from omni_duplex.models.cascade.local_chat import LocalChatModel
+from omni_duplex.models.cascade.options import CascadeLoadOptions, SessionOptions
 from omni_duplex.models.cascade.remote_chat import RemoteChatModel, Upstream
-from omni_duplex.models.options import CASCADE, ModelOptions
-from omni_duplex.models.piper import load_piper
-from omni_duplex.models.whisper import Transcriber
-from omni_duplex.platforms import select_platform
-from omni_duplex.runtime.vad import VoiceDetector
+from omni_duplex.models.options import ModelOptions
+from omni_duplex.runtime.input_pipeline import InputConfig
+from omni_duplex.runtime.resources import Resources
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_STT = "openai/whisper-base"
-
 
 class Cascade:
-    name = CASCADE
+    frame_s: float | None = None
 
-    def __init__(self, options: ModelOptions) -> None:
-        if options.llm_command and not options.llm_url:
-            raise SetupError("llm_command needs llm_url, the address at which it will serve.")
-        self._sessions = 0
-        with ExitStack() as stack:  # a part that fails to load closes those before it
-            platform = select_platform(options.platform, options.dtype, options.graphs)
-            self._scheduler = stack.enter_context(closing(Scheduler(platform)))
-            detector = stack.enter_context(closing(VoiceDetector()))
-            speaker = stack.enter_context(closing(load_piper(options.tts)))
-            dummy = options.load_format == "dummy"
-            transcriber = Transcriber(options.stt or DEFAULT_STT, self._scheduler, detector, dummy)
-            self._parts = Parts(
-                InputModels(detector, transcriber), speaker, options.max_pending_input_s
-            )
-            self._chat_model = self._load_chat_model(options, stack)  # last: it measures memory
-            with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
-                thread.submit(asyncio.run, self._warm_up()).result()
-            self._stack = stack.pop_all()
-        calls_tools = self._chat_model.calls_tools
-        self.capabilities = Capabilities(
-            calls_tools=calls_tools, transcribes=True, times_words=True
+    def __init__(
+        self, options: ModelOptions, resources: Resources, stt: SpeechToText, tts: TextToSpeech
+    ) -> None:
+        self.rate_hz = stt.rate_hz
+        # It stands in for MiniCPM-o with duplex=1 clients, so it checks and echoes those options.
+        stood_in_for = registry.families()["minicpmo"].session_options
+        self.session_options: type[Schema] = type("Options", (SessionOptions, stood_in_for), {})
+        self._input = InputConfig(
+            stt.rate_hz,
+            resources.detector,
+            options.max_pending_input_s,
+            stt,
+            needs_transcripts=True,
         )
-        if not calls_tools:
+        self._tts = tts
+        self._sessions = 0
+        self._chat_model = chat_model = _load_chat_model(options, resources)  # it measures memory
+        resources.cache_gauges.append(lambda: chat_model.cache_used_ratio)
+        with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
+            thread.submit(asyncio.run, self._warm_up()).result()
+        self.capabilities = Capabilities(calls_tools=chat_model.calls_tools)
+        if not chat_model.calls_tools:
             logger.warning(
                 "%s does not call functions: a session's tools are accepted but not shown to it.",
-                self._chat_model.name,
+                chat_model.name,
             )
-
-    @property
-    def voices(self) -> Sequence[str]:
-        return self._parts.speaker.voices
 
     @property
     def max_sessions(self) -> int:
         return self._chat_model.max_sessions
 
-    @property
-    def healthy(self) -> bool:
-        return self._scheduler.healthy
-
-    def usage(self) -> Usage:
-        peak_bytes = self._scheduler.platform.peak_memory_bytes()
-        return Usage(self._chat_model.cache_used_ratio, self._scheduler.batches, peak_bytes)
-
-    async def open(self, settings: Settings) -> Conversation:
+    async def open(self, settings: Settings) -> CascadeConversation:
         if self._sessions >= self.max_sessions:
             raise Exhausted(f"All {self.max_sessions} sessions are in use.")
-        self._parts.ears.transcriber.check(settings.transcription or Transcription())
         chat = self._chat_model.open()
         try:
-            chat.check(settings)
+            opened = CascadeConversation(self._input, settings, chat, self._tts, self._release)
         except BaseException:
             await chat.close()
             raise
         self._sessions += 1
-        return CascadeConversation(self._parts, chat, settings, self._release)
-
-    def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-        return in_background(self._parts.speaker.speak(request))
-
-    async def transcribe(self, samples: Samples, options: Transcription) -> Recognition:
-        with background_work():
-            return await self._parts.ears.transcriber.transcribe(samples, options)
-
-    def close(self) -> None:
-        self._stack.close()
+        await opened.start()
+        return opened
 
     def _release(self) -> None:
         self._sessions -= 1
-
-    def _load_chat_model(self, options: ModelOptions, stack: ExitStack) -> ChatModel:
-        if not options.llm_url:
-            return LocalChatModel(self._scheduler, options)
-        upstream = Upstream(options.llm_url, options.llm_api_key)
-        if options.llm_command:
-            stack.callback(SupervisedChild(options.llm_command, upstream.answers).close)
-        return RemoteChatModel(upstream, options)
 
     async def _warm_up(self) -> None:
         """Take one turn, so that a part that cannot work stops the start, not the first user."""
@@ -135,5 +97,16 @@ class Cascade:
             await conversation.close()
         if output.ending is Ending.FAILED:
             raise SetupError(f"The cascade could not answer its warm-up turn: {output.error}")
-        async with aclosing(self.speak(SpeechRequest(ReadAloud("Hello.")))) as chunks:
+        speech = self._tts.speak(SpeechRequest(ReadAloud("Hello.")), Ticket.issue(Priority.SESSION))
+        async with aclosing(speech) as chunks:
             await anext(chunks)
+
+
+def _load_chat_model(options: ModelOptions, resources: Resources) -> ChatModel:
+    own = CascadeLoadOptions.of(options)
+    if not own.llm_url:
+        return LocalChatModel(resources.scheduler, options)
+    upstream = Upstream(own.llm_url, own.llm_api_key)
+    if own.llm_command:
+        resources.on_close(SupervisedChild(own.llm_command, upstream.answers).close)
+    return RemoteChatModel(upstream, options)

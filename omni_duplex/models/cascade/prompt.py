@@ -1,15 +1,17 @@
 """From conversation items to chat messages, and which of them still fit the context."""
 
+import asyncio
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
-from omni_duplex.core.errors import Refused
+from omni_duplex.core.errors import Refused, ResponseFailed
 from omni_duplex.core.items import FunctionCall, FunctionOutput, Item, Message
 from omni_duplex.core.settings import Settings
-from omni_duplex.models.cascade.chat import Question, ResponseFailed
+from omni_duplex.models.cascade.chat import Question
 
 DEFAULT_INSTRUCTIONS = (
     "You are a helpful voice assistant. Your words are spoken aloud, so answer in one or two "
@@ -106,6 +108,13 @@ class Window:
                 f"{limit}. Shorten them, or start the server with a larger --max-context.",
                 "session.instructions",
             )
+
+    async def advance(self, question: Question, early: bool = False) -> Prompt:
+        """`fit`, on a thread. That may outlive a cancelled task, so it works on a copy."""
+        window = copy(self)
+        prompt = await asyncio.to_thread(window.fit, question, early)
+        self._dropped = window._dropped
+        return prompt
 
     def fit(self, question: Question, early: bool = False) -> Prompt:
         """The prompt for `question`, without its oldest turns if they no longer fit."""

@@ -12,17 +12,12 @@ from typing import Annotated, Any
 import httpx
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from omni_duplex.core.errors import SetupError
+from omni_duplex.core.errors import ResponseFailed, SetupError
 from omni_duplex.core.settings import Settings, Tool
-from omni_duplex.models.cascade.chat import (
-    Deadline,
-    Piece,
-    Question,
-    ResponseFailed,
-    without_surrogates,
-)
+from omni_duplex.models.cascade.chat import NextTicket, Piece, Question, without_surrogates
 from omni_duplex.models.cascade.completion import Completion
 from omni_duplex.models.cascade.http_body import BodyDecoder, read_events, read_slices
+from omni_duplex.models.cascade.options import CascadeLoadOptions, template_variables
 from omni_duplex.models.cascade.prompt import Json, Prompt, Window, map_strings
 from omni_duplex.models.options import ModelOptions
 
@@ -106,7 +101,7 @@ class RemoteChatModel:
         timeout = httpx.Timeout(WARM_UP_TIMEOUT_S, connect=CONNECT_TIMEOUT_S)
         try:
             with httpx.Client(**upstream.client_options, timeout=timeout) as client:
-                card = self._find_model(client, options.llm)
+                card = self._find_model(client, CascadeLoadOptions.of(options).llm)
                 self.name = card.id
                 self.max_tokens_field = self._find_max_tokens_field(client)
                 self.calls_tools = self._takes_tools(client)
@@ -197,8 +192,10 @@ class RemoteChat:
     async def prepare(self, question: Question) -> None:
         """The upstream keeps its own cache of prefixes, so there is nothing to do ahead."""
 
-    async def answer(self, question: Question, deadline: Deadline) -> AsyncGenerator[Piece, None]:
-        prompt = await asyncio.to_thread(self._window.fit, question)
+    async def answer(
+        self, question: Question, next_ticket: NextTicket
+    ) -> AsyncGenerator[Piece, None]:
+        prompt = await self._window.advance(question)
         body = self._body(prompt, question.settings)
         request = self._client.build_request("POST", "chat/completions", json=body)
         try:
@@ -245,7 +242,7 @@ class RemoteChat:
                 else choice
             )
             body["parallel_tool_calls"] = settings.parallel_tool_calls
-        variables = dict(settings.chat_template_kwargs)
+        variables = template_variables(settings)
         if self._model.is_vllm:  # other servers may refuse fields that OpenAI does not have
             body["top_k"] = sampling.top_k
             variables.setdefault("enable_thinking", False)

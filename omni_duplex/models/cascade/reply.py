@@ -1,20 +1,25 @@
 """One response of the cascade: text as the chat model writes it, and its speech."""
 
+import logging
 import re
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from omni_duplex.core.errors import Refused
-from omni_duplex.core.model import SpeechRequest, WordTiming
+from omni_duplex.core.errors import Refused, SpeechCutShort
+from omni_duplex.core.model import SpeechRequest, TextToSpeech, WordTiming
 from omni_duplex.core.outputs import Audio, CallArguments, Ended, Ending, Text
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+from omni_duplex.core.phrasing import Haste, Phrases
+from omni_duplex.core.playback import PlaybackClock
+from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReadAloud, Settings
+from omni_duplex.core.speakable import speakable
 from omni_duplex.core.splitter import has_speech
 from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece
-from omni_duplex.models.cascade.phrasing import Haste, Phrases
-from omni_duplex.models.piper import PiperTts, speakable
 from omni_duplex.runtime.output_queue import OutputQueue
+
+logger = logging.getLogger(__name__)
 
 # With this little audio left to play, the next phrase is a clause, or whatever words there are.
 CLAUSE_LEAD_S = 1.5
@@ -35,24 +40,31 @@ class Reply:
     """
 
     def __init__(
-        self, response_id: str, settings: Settings, speaker: PiperTts, outputs_queue: OutputQueue
-    ):
+        self,
+        response_id: str,
+        settings: Settings,
+        tts: TextToSpeech,
+        outputs: OutputQueue,
+        ticket: Ticket,
+    ) -> None:
         self.text = ""
         self._id = response_id
         self._settings = settings
-        self._speaker = speaker
-        self._outputs = outputs_queue
+        self._tts = tts
+        self._outputs = outputs
+        self._ticket = ticket.until(time.monotonic())  # the first audio cannot come too soon
         self._phrases = Phrases()
-        self._created_s = time.monotonic()
         self._first_text_s: float | None = None
         self._piece_count = 0
-        self._dry_s: float | None = None  # None until there is audio
+        self._playback: PlaybackClock | None = None  # None until there is audio
         self._refusal: Refused | None = None
 
-    def deadline_s(self) -> float:
+    def next_ticket(self) -> Ticket:
         if not self._settings.speaks:
-            return time.monotonic() + TEXT_TOKEN_PATIENCE_S
-        return self._created_s if self._dry_s is None else self._dry_s - WORDS_LEAD_S
+            return self._ticket.until(time.monotonic() + TEXT_TOKEN_PATIENCE_S)
+        if self._playback is None:
+            return self._ticket
+        return self._ticket.until(self._playback.dry_s - WORDS_LEAD_S)
 
     async def deliver(self, pieces: AsyncGenerator[Piece, None]) -> Ended:
         finish = Finish()
@@ -67,7 +79,7 @@ class Reply:
                     case Finish():
                         finish = piece
         await self._speak_phrases(is_complete=True)
-        if self._refusal and self._dry_s is None:
+        if self._refusal and self._playback is None:
             raise self._refusal
         ending = Ending.MAX_OUTPUT_TOKENS if finish.cut_short else Ending.COMPLETED
         return Ended(self._id, ending, None, finish.input_tokens, finish.output_tokens)
@@ -89,7 +101,7 @@ class Reply:
 
     def _next_phrase(self, is_complete: bool) -> str:
         now_s = time.monotonic()
-        if self._dry_s is None:
+        if self._playback is None:
             waited_s = now_s - (self._first_text_s or now_s)
             is_slow = waited_s > SLOW_PIECE_S * self._piece_count
             is_short = len(self.text.split(maxsplit=FIRST_PHRASE_WORDS)) <= FIRST_PHRASE_WORDS
@@ -97,15 +109,18 @@ class Reply:
                 return ""
             haste = Haste.WORDS if waited_s > FIRST_CLAUSE_PATIENCE_S else Haste.CLAUSE
             return self._phrases.take(haste, FIRST_PHRASE_WORDS, is_complete)
-        lead_s = self._dry_s - now_s
+        lead_s = self._playback.left_s
         haste = Haste(sum(lead_s < bound_s for bound_s in (CLAUSE_LEAD_S, WORDS_LEAD_S)))
         return self._phrases.take(haste, LATER_PHRASE_WORDS, is_complete)
 
     async def _speak(self, phrase: str, mark: str) -> None:
         settings, untold, sent_samples = self._settings, phrase, 0
         request = SpeechRequest(ReadAloud(phrase + mark), settings.voice, settings.sampling)
+        if not has_speech(speakable(phrase)):
+            await self._outputs.put(Text(self._id, phrase))
+            return
         try:
-            async with aclosing(self._speaker.speak(request)) as chunks:
+            async with aclosing(self._tts.speak(request, self.next_ticket())) as chunks:
                 async for chunk in chunks:
                     if chunk.words and untold:  # they come with the first audio that speaks them
                         cut = _end_of_words(untold, chunk.words)
@@ -117,12 +132,15 @@ class Reply:
                         sent_samples += len(chunk.samples)
         except Refused as refusal:  # a quotation in another script should not end the answer
             self._refusal = refusal
+        except SpeechCutShort:
+            logger.warning("Response %s: a phrase reached its length budget", self._id)
         if untold:
             await self._outputs.put(Text(self._id, untold))
 
     async def _play(self, samples: Samples) -> None:
         await self._outputs.put(Audio(self._id, samples))
-        self._dry_s = max(self._dry_s or 0, time.monotonic()) + len(samples) / OUTPUT_RATE_HZ
+        self._playback = self._playback or PlaybackClock()
+        self._playback.add(len(samples) / OUTPUT_RATE_HZ)
 
 
 def _end_of_words(text: str, words: Sequence[WordTiming]) -> int:

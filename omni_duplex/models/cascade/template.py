@@ -12,8 +12,8 @@ import jinja2
 import transformers
 from tokenizers.decoders import DecodeStream
 
-from omni_duplex.core.errors import SetupError
-from omni_duplex.models.cascade.chat import ResponseFailed, without_surrogates
+from omni_duplex.core.errors import ResponseFailed, SetupError
+from omni_duplex.models.cascade.chat import without_surrogates
 from omni_duplex.models.cascade.markup import CALL_START
 from omni_duplex.models.cascade.prompt import Json, Prompt, map_strings
 

@@ -9,9 +9,10 @@ import yaml
 from omni_duplex.core.errors import SetupError
 from omni_duplex.engine.hub import read_json, require
 from omni_duplex.engine.layers.decoder import DecoderConfig
+from omni_duplex.models.minicpmo import CODE2WAV_FOLDER
 
-CODE2WAV_FOLDER = "assets/token2wav"
-DEFAULT_VOICE_FILE = "assets/HT_ref_audio.wav"
+RATE_HZ = 16_000  # of the input
+UNIT_S = 1.0
 MEL_BINS = 80
 
 
@@ -78,11 +79,6 @@ _FlowLoader.add_multi_constructor(
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
     raw = read_json(path)
-    if raw.get("model_type") != "minicpmo":
-        raise SetupError(
-            f"{path} describes a {raw.get('model_type')!r} model, not MiniCPM-o. "
-            "To use a text model, serve the cascade with --llm."
-        )
     try:
         audio, vision, talker = raw["audio_config"], raw["vision_config"], raw["tts_config"]
         audio_keys = "encoder_layers", "d_model", "encoder_attention_heads", "encoder_ffn_dim"

@@ -13,7 +13,8 @@ from omni_duplex.engine.weights import (
     open_safetensors,
     open_state_dict,
 )
-from omni_duplex.models.minicpmo.config import CODE2WAV_FOLDER, Config
+from omni_duplex.models.minicpmo import CODE2WAV_FOLDER
+from omni_duplex.models.minicpmo.config import Config
 from omni_duplex.models.minicpmo.nn.hift import Widths
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioTower
 from omni_duplex.models.minicpmo.stages.code2wav import Code2Wav

@@ -9,9 +9,10 @@ from omni_duplex.audio.resample import Resampler
 from omni_duplex.audio.tempo import Tempo
 from omni_duplex.core.model import SpeechChunk, SpeechRequest, WordTiming
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.speakable import speakable
 from omni_duplex.core.splitter import TextSplitter, has_speech
 from omni_duplex.models.piper.phonemizer import Phonemizer
-from omni_duplex.models.piper.text import check_script, speakable
+from omni_duplex.models.piper.scripts import check_script
 from omni_duplex.models.piper.voice import Frames, PiperVoice
 from omni_duplex.models.piper.words import word_spans
 

@@ -1,26 +1,21 @@
-"""Loads a Piper voice, and shares it fairly between requests."""
+"""A loaded Piper voice, shared fairly between requests."""
 
-import re
+import time
 from collections.abc import AsyncGenerator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from omni_duplex.core.errors import Refused, SetupError
+from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
+from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling
-from omni_duplex.engine.hub import fetch
-from omni_duplex.engine.priority import usable_cores
-from omni_duplex.engine.workers import Workers
+from omni_duplex.engine.priority import PriorityPolicy
+from omni_duplex.engine.workers import Workers, usable_cores
 from omni_duplex.models.piper.phonemizer import Phonemizer
 from omni_duplex.models.piper.synthesis import Synthesis
 from omni_duplex.models.piper.voice import PiperVoice
-
-DEFAULT_VOICE = "en_US-ljspeech-medium"
-_VOICES_REPOSITORY = "rhasspy/piper-voices"
-_HUB_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(x_low|low|medium|high)")
 
 _WARM_UP = SpeechRequest(ReadAloud("1, 2, 3, 4, 5."), sampling=Sampling(seed=0))  # any language
 # Piper scales each finished sentence to its peak. A stream cannot, so one gain is set at loading.
@@ -31,10 +26,9 @@ _HEAD_START_S = 10.0
 
 
 class PiperTts:
-    name = "Piper"
     capabilities = Capabilities(times_words=True)
 
-    def __init__(self, model: Path, config: Path) -> None:
+    def __init__(self, model: Path, config: Path, policy: PriorityPolicy) -> None:
         cores = usable_cores()
         threads = min(max(cores // 2, 1), 4)
         self._phonemizer = Phonemizer(config)  # it starts up while the voice loads
@@ -46,21 +40,24 @@ class PiperTts:
             self._phonemizer.close()
             raise
         self._gain = min(_WARM_UP_PEAK / float(peak), _MAX_GAIN)
-        self._workers = Workers(max(cores // threads, 2), "piper")
+        self._workers = Workers(max(cores // threads, 2), "piper", policy)
 
     @property
     def voices(self) -> Sequence[str]:
         """The voice's name, or its speakers' names if it has several."""
         return tuple(self._voice.speaker_ids)
 
-    async def speak(self, request: SpeechRequest) -> AsyncGenerator[SpeechChunk, None]:
-        """As `Model.speak`. Text with nothing to speak gives no chunk."""
+    async def speak(
+        self, request: SpeechRequest, ticket: Ticket
+    ) -> AsyncGenerator[SpeechChunk, None]:
+        """Text with nothing to speak gives no chunk."""
         if (name := request.voice.name) and name not in self._voice.speaker_ids:
             raise Refused("invalid_value", f"Unknown voice {name!r}.", "voice")
         chunks = Synthesis(request, self._voice, self._phonemizer, self._gain).chunks()
         spoken_s = 0.0
         while chunk := await self._workers.run(
-            lambda: next(chunks, None), rank=min(spoken_s, _HEAD_START_S)
+            lambda: next(chunks, None),
+            ticket.until(time.monotonic() + min(spoken_s, _HEAD_START_S)),
         ):
             spoken_s += len(chunk.samples) / OUTPUT_RATE_HZ
             if len(chunk.samples) or chunk.words:
@@ -69,30 +66,3 @@ class PiperTts:
     def close(self) -> None:
         self._phonemizer.close()  # first, since a worker may be waiting for it
         self._workers.close()
-
-
-def load_piper(tts: str | None) -> PiperTts:
-    """`tts` is a voice's name on the hub, or the path of its .onnx file."""
-    if not (find_spec("piper") and find_spec("onnx")):
-        raise SetupError("Piper voices need an extra: pip install 'omni-duplex[cascade]'")
-    model = find_voice(tts or DEFAULT_VOICE)
-    config = model.with_name(f"{model.name}.json")
-    if not config.is_file():
-        raise SetupError(f"A Piper voice needs its settings beside it, but {config} is missing.")
-    try:
-        return PiperTts(model, config)
-    except Exception as error:  # protobuf, onnxruntime and json each have their own kinds
-        raise SetupError(f"{model} is not a Piper voice that can be run: {error!r}") from error
-
-
-def find_voice(tts: str) -> Path:
-    if (path := Path(tts).expanduser()).is_file():
-        return path
-    if not (name := _HUB_NAME.fullmatch(tts)):
-        raise SetupError(f"--tts {tts} is neither a file nor a voice name like {DEFAULT_VOICE}.")
-    locale, language, speaker, quality = name.groups()
-    file = f"{language}/{locale}/{speaker}/{quality}/{tts}.onnx"
-    path = fetch(_VOICES_REPOSITORY, [file, f"{file}.json"]) / file
-    if not path.is_file():
-        raise SetupError(f"{_VOICES_REPOSITORY} has no voice named {tts}.")
-    return path

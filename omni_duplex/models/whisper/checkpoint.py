@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from omni_duplex.core.errors import SetupError
-from omni_duplex.engine.hub import fetch, read_json, require
+from omni_duplex.engine.hub import read_json, require
 from omni_duplex.engine.weights import open_safetensors
 
 _library: Any = transformers
@@ -24,11 +24,8 @@ class WhisperCheckpoint:
     generation_config: dict[str, Any]
 
 
-def load_checkpoint(name: str, dummy: bool) -> WhisperCheckpoint:
-    folder = fetch(name, ["*.json", "merges.txt", *([] if dummy else ["model*.safetensors"])])
+def load_checkpoint(folder: Path, dummy: bool) -> WhisperCheckpoint:
     try:
-        if (model_type := read_json(folder / "config.json").get("model_type")) != "whisper":
-            raise ValueError(f"its model_type is {model_type!r}")
         return WhisperCheckpoint(
             feature_extractor=_library.WhisperFeatureExtractor.from_pretrained(folder),
             tokenizer=_load_tokenizer(folder),
@@ -36,7 +33,7 @@ def load_checkpoint(name: str, dummy: bool) -> WhisperCheckpoint:
             model=_load_model(folder, dummy),
         )
     except Exception as error:  # the tokenizers library raises nothing more specific
-        raise SetupError(f"--stt {name} is not a usable Whisper checkpoint: {error}") from error
+        raise SetupError(f"{folder} is not a usable Whisper checkpoint: {error}") from error
 
 
 def _load_tokenizer(folder: Path) -> Any:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import Samples
+from omni_duplex.models.whisper import RATE_HZ
 from omni_duplex.models.whisper.checkpoint import WhisperCheckpoint
 from omni_duplex.models.whisper.network import KVCache, Network, Steps
 from omni_duplex.platforms.base import Platform
@@ -91,8 +92,8 @@ class GreedyDecoder:
         """Decode `samples`, padded to `window_s`, in the likeliest of `languages`."""
         mel = self._features(
             samples,
-            sampling_rate=INPUT_RATE_HZ,
-            max_length=window_s * INPUT_RATE_HZ,
+            sampling_rate=RATE_HZ,
+            max_length=window_s * RATE_HZ,
             return_tensors="pt",
         ).input_features
         cache = yield from self._network.encode(mel)
@@ -108,7 +109,7 @@ class GreedyDecoder:
             pending = [self._language_ids[language], self._id("<|transcribe|>"), no_timestamps]
         if prompt_ids := self._prompt_ids(prompt):
             cache, pending = KVCache(cache.audio), [*prompt_ids, start, *pending]
-        budget = 8 + MAX_TOKENS_PER_S * len(samples) // INPUT_RATE_HZ
+        budget = 8 + MAX_TOKENS_PER_S * len(samples) // RATE_HZ
         budget = min(budget, self._max_positions - len(pending) - 1)
         ids: list[int] = []
         log_probability = 0.0
@@ -122,7 +123,7 @@ class GreedyDecoder:
             text=self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True),
             language=language,
             end_probability=float(best.values.exp()) if pending == [self._end] else 0,
-            tokens_per_s=len(ids) * INPUT_RATE_HZ / len(samples),
+            tokens_per_s=len(ids) * RATE_HZ / len(samples),
             mean_log_probability=log_probability / len(ids),
             no_speech_probability=no_speech_probability,
         )

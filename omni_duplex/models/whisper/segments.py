@@ -9,34 +9,25 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from omni_duplex.core.outputs import SpeechBegan, SpeechEnded
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import TurnDetection
-from omni_duplex.engine.priority import is_background
+from omni_duplex.models.whisper import RATE_HZ
 from omni_duplex.runtime.vad import VadStream, VoiceDetector
 
 FULL_WINDOW_S = 30
-_WINDOW_SAMPLES = FULL_WINDOW_S * INPUT_RATE_HZ
+_WINDOW_SAMPLES = FULL_WINDOW_S * RATE_HZ
 _MIN_PAUSE_MS = 96
-_MARGIN_SAMPLES = INPUT_RATE_HZ // 2  # the detector misses the soft edges of words
-_GAIN_SAMPLES = INPUT_RATE_HZ // 2  # the detector's input is amplified in blocks of this size
+_MARGIN_SAMPLES = RATE_HZ // 2  # the detector misses the soft edges of words
+_GAIN_SAMPLES = RATE_HZ // 2  # the detector's input is amplified in blocks of this size
 _TARGET_PEAK, _MAX_GAIN = 0.3, 100
-_MIN_SPLIT_SAMPLES = 4 * INPUT_RATE_HZ  # less speech than this is only split at a pause
-_STEP_SAMPLES = INPUT_RATE_HZ // 10
+_MIN_SPLIT_SAMPLES = 4 * RATE_HZ  # less speech than this is only split at a pause
+_STEP_SAMPLES = RATE_HZ // 10
 
 Span = tuple[int, int]  # the first sample, and the one after the last
 
 
 async def find_speech(detector: VoiceDetector, samples: Samples, threshold: float) -> list[Span]:
-    # A listener slows down after 30 s while sessions are busy, which must not delay their turns.
-    size = len(samples) + 1 if is_background() else _WINDOW_SAMPLES
-    return [
-        (offset + start, offset + end)
-        for offset in range(0, len(samples), size)
-        for start, end in await _scan(VadStream(detector), samples[offset:][:size], threshold)
-    ]
-
-
-async def _scan(vad: VadStream, samples: Samples, threshold: float) -> list[Span]:
+    vad = VadStream(detector)
     detection = TurnDetection(threshold, prefix_padding_ms=0, silence_duration_ms=_MIN_PAUSE_MS)
     starts, ends = [], []
     for offset in range(0, len(samples), _GAIN_SAMPLES):
@@ -45,7 +36,7 @@ async def _scan(vad: VadStream, samples: Samples, threshold: float) -> list[Span
             if isinstance(output, SpeechBegan):
                 starts.append(output.start_sample)
             elif isinstance(output, SpeechEnded):
-                ends.append(output.end_sample - _MIN_PAUSE_MS * INPUT_RATE_HZ // 1000)
+                ends.append(output.end_sample - _MIN_PAUSE_MS * RATE_HZ // 1000)
     return list(zip(starts, [*ends, len(samples)], strict=False))
 
 
@@ -57,7 +48,7 @@ def cut_segments(samples: Samples, speech: list[Span]) -> Iterator[Samples]:
         start, end = max(start - _MARGIN_SAMPLES, earliest), min(end + _MARGIN_SAMPLES, latest)
         segment = samples[start:end]
         while len(segment) > _WINDOW_SAMPLES:
-            cut = _quietest(segment, (FULL_WINDOW_S - 10) * INPUT_RATE_HZ, 9 * INPUT_RATE_HZ)
+            cut = _quietest(segment, (FULL_WINDOW_S - 10) * RATE_HZ, 9 * RATE_HZ)
             yield _amplified(segment[:cut])
             segment = segment[cut:]
         yield _amplified(segment)

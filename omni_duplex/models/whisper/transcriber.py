@@ -14,11 +14,12 @@ import numpy as np
 
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Recognition
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import Transcription, TurnDetection
-from omni_duplex.engine.priority import BackgroundLimit
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.whisper.checkpoint import load_checkpoint
+from omni_duplex.models.whisper import RATE_HZ
+from omni_duplex.models.whisper.checkpoint import WhisperCheckpoint
 from omni_duplex.models.whisper.decoding import GreedyDecoder, Hypothesis
 from omni_duplex.models.whisper.network import Steps
 from omni_duplex.models.whisper.segments import (
@@ -35,19 +36,18 @@ WINDOW_MARGIN_S = 2  # silence after the speech, which tells the decoder to stop
 SLICE_S = 0.02  # how long a transcription keeps the device thread before others get a turn
 TURN_PATIENCE_S = 0.3
 RECORDING_PATIENCE_S = 5.0  # for audio longer than a window, which no listener is waiting on
-BACKGROUND_WINDOWS_AT_ONCE = 2  # if all uploads took turns, none would finish before the last
 
 
 class Transcriber:
+    rate_hz = RATE_HZ
+
     def __init__(
-        self, name: str, scheduler: Scheduler, detector: VoiceDetector, dummy: bool = False
+        self, checkpoint: WhisperCheckpoint, scheduler: Scheduler, detector: VoiceDetector
     ) -> None:
-        """Load and warm up the Whisper checkpoint `name`, a hub id or a folder."""
         self._scheduler = scheduler
         self._detector = detector
-        self._background_windows = BackgroundLimit(BACKGROUND_WINDOWS_AT_ONCE)
-        self._decoder = decoder = GreedyDecoder(load_checkpoint(name, dummy), scheduler.platform)
-        warm_up = decoder.decode(silence(INPUT_RATE_HZ // 4), MIN_WINDOW_S, decoder.languages, None)
+        self._decoder = decoder = GreedyDecoder(checkpoint, scheduler.platform)
+        warm_up = decoder.decode(silence(RATE_HZ // 4), MIN_WINDOW_S, decoder.languages, None)
         scheduler.call_now(lambda: list(warm_up))
 
     def check(self, options: Transcription) -> None:
@@ -55,17 +55,21 @@ class Transcriber:
         self._candidate_languages(options)
 
     async def transcribe(
-        self, samples: Samples, options: Transcription, detection: TurnDetection | None = None
+        self,
+        samples: Samples,
+        options: Transcription,
+        ticket: Ticket,
+        detection: TurnDetection | None = None,
     ) -> Recognition:
         languages = self._candidate_languages(options)
         threshold = (detection or TurnDetection()).threshold
         speech = await find_speech(self._detector, samples, threshold)
-        is_turn = len(samples) <= FULL_WINDOW_S * INPUT_RATE_HZ
+        is_turn = len(samples) <= FULL_WINDOW_S * RATE_HZ
         patience_s = TURN_PATIENCE_S if is_turn else RECORDING_PATIENCE_S
         hypotheses: list[Hypothesis] = []
         for window in pack_windows(cut_segments(samples, speech)):
             steps = self._decode_window(window, languages, options.prompt)
-            hypotheses += await self._run(steps, patience_s)
+            hypotheses += await self._run(steps, ticket.until(time.monotonic() + patience_s))
         bytes_by_language: Counter[str] = Counter()
         for each in hypotheses:
             bytes_by_language += {each.language: len(each.transcript.encode())}
@@ -90,7 +94,7 @@ class Transcriber:
         self, segments: list[Samples], languages: Sequence[str], prompt: str | None
     ) -> Steps[list[Hypothesis]]:
         samples = np.concatenate(segments)
-        fitting_s = -(-len(samples) // INPUT_RATE_HZ) + WINDOW_MARGIN_S
+        fitting_s = -(-len(samples) // RATE_HZ) + WINDOW_MARGIN_S
         window_s = min(max(fitting_s, MIN_WINDOW_S), FULL_WINDOW_S)
         hypothesis = yield from self._decoder.decode(samples, window_s, languages, prompt)
         # The detector heard speech here, so a window is not discarded whole on Whisper's word.
@@ -104,7 +108,7 @@ class Transcriber:
             hypothesis = yield from self._decoder.decode(samples, FULL_WINDOW_S, languages, prompt)
         return [hypothesis]
 
-    async def _run(self, steps: Steps[list[Hypothesis]], patience_s: float) -> list[Hypothesis]:
+    async def _run(self, steps: Steps[list[Hypothesis]], ticket: Ticket) -> list[Hypothesis]:
         def run_slice() -> list[Hypothesis] | None:
             until_s = time.monotonic() + SLICE_S
             try:
@@ -114,9 +118,10 @@ class Transcriber:
                 return list(stop.value)
             return None
 
-        async with self._background_windows.place():
-            deadline_s, result = time.monotonic() + patience_s, None
-            while result is None:
-                # Being late must not put all of a long job ahead of speech that is due now.
-                result = await self._scheduler.call(run_slice, max(deadline_s, time.monotonic()))
+        result = None
+        while result is None:
+            result = await self._scheduler.call(run_slice, ticket)
+            # Background windows keep their deadlines, and so finish one after another.
+            if ticket.priority is Priority.SESSION:
+                ticket = ticket.not_overdue()
         return result

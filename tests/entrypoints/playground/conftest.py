@@ -4,8 +4,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 from omni_duplex.bench.clips import wav_file
-from omni_duplex.core.pcm import INPUT_RATE_HZ, silence
+from omni_duplex.core.pcm import silence
 from tests.entrypoints.playground.visit import Visit, expect
+from tests.support.scripted import INPUT_RATE_HZ
 
 RECORD_PLAYBACK = """
 window.played = [];

@@ -93,10 +93,10 @@ class Refusing(ScriptedModel):
 
     fault = None
 
-    def speak(self, request):
+    def speak(self, request, ticket):
         if self.fault and "Two" in request.text.text:
             raise self.fault
-        return super().speak(request)
+        return super().speak(request, ticket)
 
 
 @pytest.mark.parametrize("fault", [Exhausted("Full."), RuntimeError()], ids=["full", "failing"])
@@ -184,8 +184,8 @@ def test_an_edit_spares_the_unit_that_is_being_made(speak):
     may_go_on = threading.Event()
 
     class Pausing(ScriptedModel):
-        async def speak(self, request):
-            async for chunk in super().speak(request):
+        async def speak(self, request, ticket):
+            async for chunk in super().speak(request, ticket):
                 yield chunk
                 await asyncio.to_thread(may_go_on.wait, 120)
 

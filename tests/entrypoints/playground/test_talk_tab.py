@@ -70,12 +70,12 @@ def test_a_refused_message_goes_back_into_its_box(swap_in):
         user = swap_in(served)
         user.press("Start talking")
         expect(state(user)).to_have_text("Listening")
-        model.conversations[0].tell = refuse
+        model.opened[0].tell = refuse
         send(user, "A long story.")
         expect(user.notice).to_contain_text("too long")
         expect(message(user)).to_have_value("A long story.")
         expect(words(user)).to_have_count(0)
-        assert not model.conversations[0].requests
+        assert not model.opened[0].requests
 
 
 def test_messages_typed_while_connecting_are_all_answered(swap_in):
@@ -87,7 +87,7 @@ def test_messages_typed_while_connecting_are_all_answered(swap_in):
             send(user, "Second.")
             expect(words(user)).to_have_text(["First.", "Second."])
         expect(words(user)).to_have_text(["First.", "Second.", REPLY])
-        [request] = model.conversations[0].requests
+        [request] = model.opened[0].requests
         assert [item.text for item in request.items] == ["First.", "Second."]
 
 
@@ -118,7 +118,7 @@ def test_camera_and_microphone_join_a_typed_call(swap_in):
         user = swap_in(served)
         send(user, "First.")
         expect(words(user)).to_have_text(["First.", REPLY])
-        [conversation] = model.conversations
+        [conversation] = model.opened
         user.page.get_by_label("camera frame").check()
         user.wait_until(lambda: any(heard.frames for heard in conversation.heard))
         user.press("Add microphone")
@@ -127,7 +127,7 @@ def test_camera_and_microphone_join_a_typed_call(swap_in):
         user.wait_until(
             lambda: any(heard.frames and len(heard.samples) < 1000 for heard in conversation.heard)
         )
-        assert len(model.conversations) == 1
+        assert len(model.opened) == 1
 
 
 @pytest.mark.parametrize("ending", ["hang up", "change of tab", "server failure"])
@@ -221,7 +221,7 @@ def test_an_empty_reply_is_shown(swap_in):
         user = swap_in(served)
         user.press("Start talking")
         expect(state(user)).to_have_text("Listening")
-        [conversation] = model.conversations
+        [conversation] = model.opened
         conversation.respond = lambda request: conversation.inject(Ended(request.response_id))
         send(user, "Anything?")
         expect(words(user)).to_have_text(["Anything?", "(no words)"])

@@ -12,6 +12,7 @@ from omni_duplex.audio.pcm import decode_pcm, encode_pcm
 from omni_duplex.core import settings as core
 from omni_duplex.core.model import Capabilities
 from omni_duplex.core.outputs import InputRejected
+from omni_duplex.models.minicpmo.options import Script, SessionOptions
 from tests.support.misbehaviour import resumed
 from tests.support.realtime import audio_of, duplex_client, of_type, raw_client, transcript_of
 from tests.support.scripted import REPLY, tone
@@ -78,11 +79,17 @@ async def test_the_first_message_builds_the_session(scripted, native):
         16000,
         300,
     )
-    settings = native.conversations[0].settings
+    settings = native.opened[0].settings
     assert settings.opening == core.ReadAloud("Read this.")
     assert settings.sampling == core.Sampling(0, 7, 0.9, 0, 2**63 - 1)
-    window, script = core.ContextWindow(3), core.Script(1, 2)
-    assert settings.duplex == core.Duplex(True, 2, False, 5, 0.5, window, script)
+    assert settings.duplex == core.Duplex(True, 2, False)
+    assert settings.model_options == SessionOptions(
+        max_new_speak_tokens_per_chunk=5,
+        listen_prob_scale=0.5,
+        sliding_window_mode="context",
+        context_max_units=3,
+        script=Script(listen_units=1, speak_units=2),
+    )
     expected = tone(1, 16_000, 300)
     np.testing.assert_allclose(settings.voice.reference.samples_16k, expected, atol=1e-4)
 
@@ -99,7 +106,7 @@ async def test_the_first_message_builds_the_session(scripted, native):
 )
 async def test_who_takes_turns_and_what_is_seeded(scripted, native, session, opening, decides):
     async with duplex_client(scripted, **session):
-        settings = native.conversations[0].settings
+        settings = native.opened[0].settings
     assert (settings.opening, settings.duplex.model_decides) == (opening, decides)
 
 
@@ -121,7 +128,7 @@ async def test_a_refused_opening_is_an_error_and_holds_no_slot(scripted, model):
         for extra_body, code in refused:
             await client.send("session.update", session={"extra_body": extra_body})
             assert (await client.receive())["error"]["code"] == code
-        assert not model.conversations
+        assert not model.opened
         await client.update()
         await client.send("session.close")
 
@@ -130,7 +137,7 @@ async def test_sessions_share_a_decoded_clip_and_are_told_if_it_is_unused(script
     for _ in range(2):
         async with duplex_client(scripted, ref_audio=clip_url(250)) as client:
             assert client.log[0]["session"]["warnings"][0]["code"] == "ref_audio_not_cloned"
-    first, second = (each.settings.voice.reference for each in model.conversations)
+    first, second = (each.settings.voice.reference for each in model.opened)
     assert first is second
 
 
@@ -145,7 +152,7 @@ async def test_16_khz_input_reaches_the_model_exactly(scripted, native, encoding
         await client.append(audio[4000:], chunk_bytes=len(audio), **fields)
         await client.send("input_audio_buffer.commit", final=True)
         await client.next("input_audio_buffer.committed")
-    np.testing.assert_array_equal(native.conversations[0].samples, decode_pcm(audio, encoding))
+    np.testing.assert_array_equal(native.opened[0].samples, decode_pcm(audio, encoding))
 
 
 async def test_units_decisions_and_playback(scripted, native):
@@ -209,9 +216,9 @@ async def test_hints_and_frames_go_with_their_append(scripted, native):
             await client.append(bytes(2), **fields)
             assert (await client.error())["param"] == param
         damaged = InputRejected("invalid_image", "It is damaged.", "video_frames")
-        scripted.loop.call_soon_threadsafe(native.conversations[0].inject, damaged)
+        scripted.loop.call_soon_threadsafe(native.opened[0].inject, damaged)
         assert (await client.error())["code"] == "invalid_image"
-    first, second = native.conversations[0].heard
+    first, second = native.opened[0].heard
     assert (first.is_speech, first.force_listen, first.frames) == (False, True, (png(), png()))
     assert (first.max_slices, second.max_slices, second.is_speech) == ((3, 3), (9, 1), None)
 
@@ -239,7 +246,7 @@ async def test_a_model_that_cannot_decide_answers_a_question_once(scripted, mode
         await client.next("input_audio_buffer.committed" if pause else "response.done")
         await client.update()
     assert transcript_of(client.log) == REPLY
-    assert len(model.conversations[0].requests) == 1
+    assert len(model.opened[0].requests) == 1
 
 
 async def test_a_dropped_session_resumes_with_nothing_lost_or_repeated(scripted, model):
@@ -275,7 +282,7 @@ async def test_a_dropped_session_resumes_with_nothing_lost_or_repeated(scripted,
             await third.next("response.done")
             await client.socket.wait_closed()
             await third.send("session.close")
-    assert len(model.conversations) == 1
+    assert len(model.opened) == 1
     wait_until(lambda: model.open_conversations == 0)
     assert scripted.metric("omni_duplex_sessions_parked") == 0
 
@@ -287,4 +294,4 @@ async def test_only_session_close_ends_a_duplex_session_at_once(scripted, model)
     async with resumed(scripted, first) as second:
         await second.send("session.close")
         assert (await second.next("session.closed"))["reason"] == "client_close"
-    assert (len(model.conversations), model.open_conversations) == (1, 0)
+    assert (len(model.opened), model.open_conversations) == (1, 0)

@@ -131,7 +131,7 @@ async def test_a_commit_includes_the_resamplers_tail_and_starts_no_response(scri
         await client.send("input_audio_buffer.commit")
         await client.next("input_audio_buffer.committed")
         await client.update()
-    (conversation,) = model.conversations
+    (conversation,) = model.opened
     whole = resample(decode_pcm(SPEECH, "pcm16"), 24_000, 16_000)
     np.testing.assert_allclose(conversation.commits[0], whole, atol=1e-6)
     assert len(conversation.samples) == 16_000 + 9600
@@ -150,7 +150,7 @@ async def test_g711_goes_both_ways_with_no_sample_held_back(scripted, model, kin
         await client.send("response.create")
         events = await client.until("response.done")
     assert session["audio"]["output"]["format"] == {"type": kind}
-    heard, said = model.conversations[0].commits[0], decode_pcm(audio_of(events), law)
+    heard, said = model.opened[0].commits[0], decode_pcm(audio_of(events), law)
     assert (len(heard), len(said)) == (8000, 4000)
     np.testing.assert_allclose(heard[200:-200], tone(0.5, 16_000)[200:-200], atol=0.03)
     np.testing.assert_allclose(said[100:-100], tone(0.5, 8000)[100:-100], atol=0.03)
@@ -162,7 +162,7 @@ async def test_updates_merge_null_clears_and_a_refusal_changes_nothing(scripted,
         await client.update(audio={"input": {"turn_detection": {"threshold": 0.7}}})
         detection = {"type": "server_vad", "silence_duration_ms": 200}
         before = await client.update(audio={"input": {"turn_detection": detection}})
-        settings = model.conversations[0].settings
+        settings = model.opened[0].settings
         assert settings.turn_detection == TurnDetection(0.7, silence_duration_ms=200)
         assert (settings.instructions, settings.voice.name) == (Instructions("Be brief."), "bright")
 
@@ -172,7 +172,7 @@ async def test_updates_merge_null_clears_and_a_refusal_changes_nothing(scripted,
         assert await client.update() == before
 
         await client.update(instructions=None, audio=MANUAL)
-        settings = model.conversations[0].settings
+        settings = model.opened[0].settings
         assert (settings.instructions, settings.turn_detection) == (None, None)
 
 
@@ -204,7 +204,7 @@ async def test_the_openings_of_agent_frameworks_are_echoed(scripted, model):
     assert (session["audio"]["output"]["voice"], session["tracing"]) == ("ash", "auto")
     assert session["tools"] == [WEATHER]
     assert [warning["code"] for warning in session["warnings"]] == ["tools_not_called"]
-    settings = model.conversations[0].settings
+    settings = model.opened[0].settings
     assert settings.turn_detection.silence_duration_ms == 1000
     assert settings.transcription == Transcription("en")
     assert settings.tool_choice == settings.tools[0]
@@ -228,7 +228,7 @@ async def test_items_keep_their_ids_and_report_their_real_predecessor(scripted, 
         await client.add_text("", id="d", content=clip)
         await client.send("response.create")
         await client.next("response.done")
-    (conversation,) = model.conversations
+    (conversation,) = model.opened
     assert [item.id for item in conversation.requests[0].items] == ["c", "b", "d"]
     assert len(conversation.commits[0]) == 9600
 
@@ -244,7 +244,7 @@ async def test_overrides_last_for_one_response(scripted, model):
     details = first[-1]["response"]["status_details"]
     assert details == {"type": "incomplete", "reason": "max_output_tokens"}
     assert len(audio_of(second)) == 5 * WORD_SAMPLES * 2
-    asked = [request.settings.instructions for request in model.conversations[0].requests]
+    asked = [request.settings.instructions for request in model.opened[0].requests]
     assert asked == [Instructions("Go."), None]
 
 
@@ -261,7 +261,7 @@ async def test_an_out_of_band_response_leaves_the_conversation_alone(scripted, m
         await client.next("response.done")
     assert not [kind for kind in kinds(events) if kind.startswith("conversation.")]
     assert events[-1]["response"]["metadata"] == {"context_id": "9"}
-    texts = [[item.text for item in each.items] for each in model.conversations[0].requests]
+    texts = [[item.text for item in each.items] for each in model.opened[0].requests]
     assert texts == [["Hello", "Read"], ["Hello"]]
 
 
@@ -291,7 +291,7 @@ async def test_a_stock_client_gets_no_extension_from_a_duplex_model(scripted, mo
         assert (await client.error())["param"] == "type"
     assert session["audio"]["input"]["transcription"] is None
     assert session["warnings"][0]["code"] == "no_input_transcripts"
-    assert not model.conversations[0].settings.duplex.model_decides
+    assert not model.opened[0].settings.duplex.model_decides
     assert not any("server_event_seq" in event for event in client.log)
 
 
@@ -313,7 +313,7 @@ async def test_the_beta_dialect_has_only_its_own_names(scripted, model):
         *("response.output_item.done", "response.done"),
     ]
     assert events[-1]["response"]["output"][0]["content"] == [{"type": "audio", "transcript": "Hi"}]
-    assert model.conversations[0].settings.sampling.temperature == 0.8
+    assert model.opened[0].settings.sampling.temperature == 0.8
 
 
 def update(**session):

@@ -42,7 +42,7 @@ async def test_a_resume_in_the_middle_of_an_append_loses_none_of_it(scripted, mo
             await second.send("input_audio_buffer.commit")
             await second.next("input_audio_buffer.committed")
             await second.send("session.close")
-    np.testing.assert_allclose(model.conversations[0].samples, expected, atol=1e-4)
+    np.testing.assert_allclose(model.opened[0].samples, expected, atol=1e-4)
 
 
 async def test_references_cannot_multiply_an_item(scripted, model):
@@ -52,7 +52,7 @@ async def test_references_cannot_multiply_an_item(scripted, model):
         await client.send("response.create", response={"conversation": "none", "input": references})
         error = await client.error()
     assert (error["code"], error["param"]) == ("context_length_exceeded", "response.input")
-    assert not model.conversations[0].requests
+    assert not model.opened[0].requests
 
 
 def jpeg(**options):
@@ -76,7 +76,7 @@ async def test_an_image_that_is_mostly_work_is_refused_by_name(scripted, model, 
         for each in ordinary, frame:
             await client.append(bytes(2), video_frames=[base64.b64encode(each).decode()])
         assert fault in (await client.error())["message"]
-    assert [heard.frames for heard in model.conversations[0].heard] == [(ordinary,)]
+    assert [heard.frames for heard in model.opened[0].heard] == [(ordinary,)]
 
 
 async def test_a_cancel_is_read_behind_any_amount_of_the_models_output(scripted, model):
@@ -113,3 +113,10 @@ async def test_leaving_after_an_interruption_beside_an_out_of_band_response(
             await client.send("conversation.item.truncate", item_id=item_id, audio_end_ms=0)
         await client.next("response.done")
     wait_until(lambda: model.open_conversations == 0)
+
+
+async def test_a_sessions_settings_are_bounded_in_all(scripted):
+    tools = [{"name": f"f{n}", "description": "word " * 50_000} for n in range(9)]
+    async with raw_client(scripted) as client:
+        await client.send("session.update", session={"tools": tools})
+        assert (await client.error())["param"] == "session"

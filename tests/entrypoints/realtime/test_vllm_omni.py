@@ -76,7 +76,7 @@ async def test_a_turn_that_the_model_takes_is_timed_by_its_first_unit(scripted, 
             outputs.UnitEnded(1, False, " two.", False, latency_s=0.5),
             outputs.Ended("resp_1", output_tokens=3),
         ]:
-            scripted.loop.call_soon_threadsafe(native.conversations[-1].inject, output)
+            scripted.loop.call_soon_threadsafe(native.opened[-1].inject, output)
         stage = text_stage(await client.next("response.done"))
     assert (stage["vllm_ttft_ms"], stage["num_tokens_out"]) == (125, 3)
 
@@ -113,5 +113,5 @@ async def test_languages_does_what_language_does_and_the_later_one_counts(script
         ]:
             audio = {"input": {"transcription": transcription}}
             session = await client.update(type="realtime", audio=audio)
-            assert model.conversations[-1].settings.transcription.language == applied
+            assert model.opened[-1].settings.transcription.language == applied
             assert transcription.items() <= session["audio"]["input"]["transcription"].items()

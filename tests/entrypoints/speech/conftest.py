@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from omni_duplex.core.errors import Exhausted, SpeechCutShort
-from omni_duplex.models.piper import load_piper
+from tests.support.cascade import load_piper
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serve
 
@@ -21,7 +21,7 @@ class Probe(ScriptedModel):
         self.transcribed = []
         self.running = self.chunk_count = 0
 
-    async def speak(self, request):
+    async def speak(self, request, ticket):
         self.requests.append(request)
         words = request.text.text.rstrip(".").lower().split()
         self.running += 1
@@ -30,7 +30,7 @@ class Probe(ScriptedModel):
                 raise Exhausted("No room.")
             if "stuck" in words:
                 await asyncio.Event().wait()
-            async for chunk in super().speak(request):
+            async for chunk in super().speak(request, ticket):
                 self.chunk_count += 1
                 yield chunk
             if "hang" in words:
@@ -42,9 +42,9 @@ class Probe(ScriptedModel):
         finally:
             self.running -= 1
 
-    async def transcribe(self, samples, options):
+    async def transcribe(self, samples, options, ticket):
         self.transcribed.append((len(samples), options))
-        return await super().transcribe(samples, options)
+        return await super().transcribe(samples, options, ticket)
 
 
 @pytest.fixture
@@ -61,8 +61,8 @@ def probed(probe):
 @pytest.fixture(scope="package")
 def piper():
     """A server whose speech is the real default voice."""
-    speaker, model = load_piper(None), ScriptedModel(times_words=True)
-    model.speak, model.voices = speaker.speak, speaker.voices
+    speaker, model = load_piper(), ScriptedModel(times_words=True)
+    model.speak, model.voices = speaker.text_to_speech.speak, speaker.voices
     with serve(model) as served:
         yield served
     speaker.close()

@@ -13,7 +13,6 @@ from omni_duplex.core.errors import Exhausted, Refused, SetupError
 from omni_duplex.core.items import Message, new_id
 from omni_duplex.core.model import Heard, SpeechRequest
 from omni_duplex.core.outputs import Ending
-from omni_duplex.core.pcm import INPUT_RATE_HZ as RATE
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
 from omni_duplex.core.session import Session
 from omni_duplex.core.settings import (
@@ -26,13 +25,14 @@ from omni_duplex.core.settings import (
     UserMessage,
 )
 from omni_duplex.engine.decoder_stage import DecoderStage
-from omni_duplex.models import cascade
+from omni_duplex.models import load_model, piper
 from omni_duplex.models.options import ModelOptions
-from omni_duplex.models.whisper import Transcriber
+from omni_duplex.models.whisper import RATE_HZ as RATE
 from omni_duplex.models.whisper.decoding import GreedyDecoder
+from omni_duplex.models.whisper.transcriber import Transcriber
 from omni_duplex.runtime.vad import VoiceDetector
 from tests.support.cascade import shared_cascade, speech
-from tests.support.priority import record_priorities
+from tests.support.priority import background, record_priorities, urgent
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -53,7 +53,7 @@ class Talk:
         self.log = []
 
     def hear(self, samples, **hints):
-        self.session.append_audio(Heard(samples, **hints))
+        self.log += self.session.append_audio(Heard(samples, **hints))
 
     def ask(self, text, **response):
         self.session.create_item(Message(new_id("item"), "user", text))
@@ -74,9 +74,9 @@ class Talk:
 
     async def settle(self):
         """Read until the detector has caught up with what was heard."""
-        while self.conversation._input._unscanned_samples:
+        while self.conversation.input._unscanned_samples:
             await asyncio.sleep(0.002)
-            while self.conversation._outputs._outputs:
+            while self.conversation.outputs._outputs:
                 await self.step()
 
     def of(self, kind):
@@ -86,7 +86,7 @@ class Talk:
 @asynccontextmanager
 async def talking(**changes):
     settings = replace(BASE, **changes)
-    conversation = await shared_cascade().open(settings)
+    conversation = await shared_cascade().conversations.open(settings)
     try:
         yield Talk(conversation, settings)
     finally:
@@ -211,7 +211,7 @@ async def test_base_reads_its_text_aloud_once_and_only_after_the_first_append(fe
     text = "The weather is **lovely** today. Let us walk to the river."
     async with talking(opening=ReadAloud(text), speaks=True) as talk:
         await talk.conversation._preparing
-        assert not talk.conversation._outputs._outputs
+        assert not talk.conversation.outputs._outputs
         fed.clear()
         talk.hear(silence(RATE // 5))
         assert await talk.answer() == text
@@ -220,8 +220,8 @@ async def test_base_reads_its_text_aloud_once_and_only_after_the_first_append(fe
     assert len(talk.of(events.ResponseCreated)) == 1
     assert not fed
     audio = np.concatenate([event.samples for event in talk.of(events.AudioDelta)])
-    heard = await shared_cascade().transcribe(
-        resample(audio, OUTPUT_RATE_HZ, RATE), Transcription()
+    heard = await shared_cascade().speech_to_text.transcribe(
+        resample(audio, OUTPUT_RATE_HZ, RATE), Transcription(), urgent()
     )
     assert "is lovely today" in heard.text
     assert "river" in heard.text
@@ -231,7 +231,6 @@ async def test_base_reads_its_text_aloud_once_and_only_after_the_first_append(fe
 async def test_a_cancelled_seed_never_starts_again(opening):
     async with talking(opening=opening, speaks=True) as talk:
         talk.hear(silence(RATE // 5))
-        await talk.next(events.ResponseCreated)
         talk.session.cancel_response()
         talk.session.configure(replace(talk.session.settings, speaks=False))
         talk.hear(silence(3 * RATE))
@@ -239,10 +238,10 @@ async def test_a_cancelled_seed_never_starts_again(opening):
         assert len(talk.of(events.ResponseCreated)) == 1
 
 
-async def test_a_request_supersedes_a_seeded_response_not_yet_announced():
+async def test_a_commit_that_asks_for_a_response_adds_none_to_the_seeds():
     async with talking(opening=UserMessage(QUESTION)) as talk:
         talk.hear(silence(RATE // 5))
-        talk.log += talk.session.create_response()
+        talk.log += talk.session.respond_unless_busy()
         assert "Paris" in await talk.answer()
         assert len(talk.of(events.ResponseCreated)) == 1
 
@@ -255,9 +254,9 @@ async def test_out_of_band_responses_overlap_and_take_no_sessions_place():
             talk.session.create_response(items=(question,), out_of_band=True)
         talk.ask(QUESTION)
         await talk.next(events.TextDelta)
-        others = [await model.open(BASE) for _ in range(model.max_sessions - 1)]
+        others = [await model.conversations.open(BASE) for _ in range(model.max_sessions - 1)]
         with pytest.raises(Exhausted):
-            await model.open(BASE)
+            await model.conversations.open(BASE)
         await asyncio.gather(*(other.close() for other in others))
         answers = "".join([await talk.answer() for _ in range(3)])
     assert all(city in answers for city in ("Rome", "Madrid", "Paris"))
@@ -325,7 +324,7 @@ async def test_closing_in_mid_response_leaves_no_task_and_no_cache():
         talk.ask("Tell me a story.")
         await talk.next(events.AudioDelta)
         talk.hear(speech(QUESTION, pause_s=0.3))
-    await asyncio.wait_for(shared_cascade()._scheduler._pump, 30)
+    await asyncio.wait_for(shared_cascade().speech_to_text._scheduler._pump, 30)
     assert asyncio.all_tasks() == tasks
     assert shared_cascade().usage().cache_used_ratio == {"llm": 0}
 
@@ -336,7 +335,7 @@ async def test_closing_in_mid_response_leaves_no_task_and_no_cache():
 )
 async def test_settings_that_cannot_work_are_refused(change):
     with pytest.raises(Refused):
-        await shared_cascade().open(replace(BASE, **change))
+        await shared_cascade().conversations.open(replace(BASE, **change))
     assert shared_cascade().usage().cache_used_ratio == {"llm": 0}
     async with talking() as talk:
         with pytest.raises(Refused):
@@ -344,9 +343,9 @@ async def test_settings_that_cannot_work_are_refused(change):
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr(cascade.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(piper, "find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r"pip install 'omni-duplex\[cascade\]'"):
-        cascade.load_cascade(ModelOptions())
+        load_model(ModelOptions())
 
 
 async def test_a_spoken_turn_goes_before_requests_for_speech_and_transcripts(monkeypatch):
@@ -360,8 +359,8 @@ async def test_a_spoken_turn_goes_before_requests_for_speech_and_transcripts(mon
         await talk.next(events.ResponseDone)
         assert in_background == {False}
     for request in (
-        model.transcribe(question, Transcription()),
-        anext(model.speak(SpeechRequest(ReadAloud("Hi.")))),
+        model.speech_to_text.transcribe(question, Transcription(), background()),
+        anext(model.text_to_speech.speak(SpeechRequest(ReadAloud("Hi.")), background())),
     ):
         in_background.clear()
         await request

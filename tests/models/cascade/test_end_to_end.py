@@ -10,7 +10,7 @@ from openai import AsyncOpenAI
 
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
-from omni_duplex.models.cascade import load_cascade
+from omni_duplex.models import load_model
 from omni_duplex.models.options import ModelOptions
 from tests.support.cascade import shared_cascade, speech
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
@@ -39,7 +39,7 @@ def upstream():
 @pytest.fixture(scope="module")
 def scripted(upstream):
     """A cascade whose chat model is `upstream`, for tests that need to know its words."""
-    model = load_cascade(ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny"))
+    model = load_model(ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny"))
     with serve(model) as served:
         yield served
     model.close()

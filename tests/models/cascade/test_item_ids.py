@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 async def test_a_new_clip_under_an_old_id_gets_its_own_words_and_its_answer():
     settings = Settings(speaks=False, transcription=Transcription(), max_output_tokens=2)
-    conversation = await shared_cascade().open(settings)
+    conversation = await shared_cascade().conversations.open(settings)
     session, item = Session(conversation, settings), Message("a", "user", None, is_audio=True)
     try:
         session.create_item(item, audio=speech("Good morning."))

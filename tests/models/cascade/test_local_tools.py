@@ -6,16 +6,18 @@ from contextlib import closing
 import pytest
 from tokenizers import Tokenizer
 
+from omni_duplex.core.errors import ResponseFailed
 from omni_duplex.core.items import FunctionCall, FunctionOutput, Message
 from omni_duplex.core.settings import Sampling, Settings, Tool
 from omni_duplex.engine.hub import fetch
 from omni_duplex.engine.language_model import TextContext
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.cascade.chat import CallPiece, Question, ResponseFailed
+from omni_duplex.models.cascade.chat import CallPiece, Question
 from omni_duplex.models.cascade.local_chat import LocalChatModel
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.platforms import select_platform
-from tests.support.cascade import SMALL_LLM
+from tests.support.cascade import SMALL_LLM, settings_with
+from tests.support.priority import urgent
 from tests.support.upstream import TOOL_TEMPLATE
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
@@ -54,10 +56,10 @@ def prompts(monkeypatch, tokenizer):
 
 
 async def ask(model, **settings):
-    question = Question(Settings(**settings), (Message("1", "user", "Hi"),))
+    question = Question(settings_with(**settings), (Message("1", "user", "Hi"),))
     chat = model.open()
     try:
-        return [piece async for piece in chat.answer(question, lambda: 0)]
+        return [piece async for piece in chat.answer(question, urgent)]
     finally:
         await chat.close()
 
@@ -99,7 +101,7 @@ async def test_a_named_tool_is_called_with_streamed_arguments(model):
         tools=(WEATHER,), tool_choice=WEATHER, sampling=Sampling(0), max_output_tokens=10
     )
     chat = model.open()
-    pieces = [piece async for piece in chat.answer(Question(settings, items), lambda: 0)]
+    pieces = [piece async for piece in chat.answer(Question(settings, items), urgent)]
     await chat.close()
     calls = [piece for piece in pieces if isinstance(piece, CallPiece)]
     assert len(calls) > 1

@@ -3,8 +3,9 @@ import tracemalloc
 
 import pytest
 
+from omni_duplex.core.errors import ResponseFailed
 from omni_duplex.core.settings import Settings, Tool
-from omni_duplex.models.cascade.chat import CallPiece, ResponseFailed
+from omni_duplex.models.cascade.chat import CallPiece
 from omni_duplex.models.cascade.markup import ReplyReader, forced_call_start
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]

@@ -1,10 +1,13 @@
+import asyncio
+import threading
+
 import pytest
 
-from omni_duplex.core.errors import Refused
+from omni_duplex.core.errors import Refused, ResponseFailed
 from omni_duplex.core.items import FunctionCall, FunctionOutput, Message
 from omni_duplex.core.settings import Instructions, Settings, Tool
 from omni_duplex.engine.hub import fetch
-from omni_duplex.models.cascade.chat import Question, ResponseFailed
+from omni_duplex.models.cascade.chat import Question
 from omni_duplex.models.cascade.prompt import DEFAULT_INSTRUCTIONS, Prompt, Window
 from omni_duplex.models.cascade.template import ChatTemplate
 from tests.support.cascade import SMALL_LLM
@@ -153,3 +156,20 @@ def test_a_greeting_follows_a_user_turn(window):
 def test_the_refusal_of_instructions_gives_their_size_the_limit_and_the_flag(window):
     with pytest.raises(Refused, match=r"about 4\d\d tokens.*limit is 255.*--max-context"):
         window.check(Settings(Instructions("word " * 400)))
+
+
+async def test_a_cancelled_fit_leaves_the_window_alone(template):
+    began, may_go_on = threading.Event(), threading.Event()
+
+    def count(prompt):
+        began.set()
+        may_go_on.wait(20)
+        return template.count(prompt)
+
+    window = Window(count, CONTEXT, calls_tools=True)
+    fitting = asyncio.create_task(window.advance(Question(BRIEF, exchanges(40))))
+    await asyncio.to_thread(began.wait, 20)
+    fitting.cancel()
+    may_go_on.set()
+    await asyncio.get_running_loop().shutdown_default_executor()
+    assert len(window.fit(Question(BRIEF, exchanges(2))).messages) == 5

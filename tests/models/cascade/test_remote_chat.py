@@ -12,15 +12,17 @@ import httpx
 import psutil
 import pytest
 
-from omni_duplex.core.errors import SetupError
+from omni_duplex.core.errors import ResponseFailed, SetupError
 from omni_duplex.core.items import Message
-from omni_duplex.core.settings import Sampling, Settings, Tool
+from omni_duplex.core.settings import Sampling, Tool
 from omni_duplex.models.cascade import child, remote_chat
-from omni_duplex.models.cascade.chat import Finish, Question, ResponseFailed
+from omni_duplex.models.cascade.chat import Finish, Question
 from omni_duplex.models.cascade.child import SupervisedChild
 from omni_duplex.models.cascade.remote_chat import RemoteChatModel, Upstream
 from omni_duplex.models.options import ModelOptions
 from tests.support import upstream as fake
+from tests.support.cascade import settings_with
+from tests.support.priority import urgent
 from tests.support.server import wait_until
 from tests.support.upstream import (
     HANG,
@@ -56,7 +58,7 @@ def connect(url, key=None, **options):
 
 
 def answer(chat, text="Hi", **settings):
-    return chat.answer(Question(Settings(**settings), (Message("a", "user", text),)), lambda: 0)
+    return chat.answer(Question(settings_with(**settings), (Message("a", "user", text),)), urgent)
 
 
 async def pieces(chat, text="Hi", **settings):

@@ -6,7 +6,7 @@ from itertools import repeat
 
 import pytest
 
-from omni_duplex.models.cascade import load_cascade
+from omni_duplex.models import load_model
 from omni_duplex.models.options import ModelOptions
 from tests.support.realtime import of_type, sdk_client, transcript_of
 from tests.support.server import serve
@@ -29,7 +29,7 @@ def upstream():
 @pytest.fixture(scope="module")
 def served(upstream):
     options = ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny", load_format="dummy")
-    model = load_cascade(options)
+    model = load_model(options)
     with serve(model) as served:
         yield served
     model.close()

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
-from omni_duplex.models.cascade import load_cascade
+from omni_duplex.models import load_model
 from omni_duplex.models.options import ModelOptions
 from tests.support.cascade import SMALL_LLM, speech
 from tests.support.realtime import audio_of, sdk_client, transcript_of
@@ -55,7 +55,7 @@ def served(port, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (LOOPBACK_ONLY | ON_A_CPU).items():
             patch.setenv(name, value)
-        model = load_cascade(ModelOptions(llm_url=f"http://127.0.0.1:{port}", llm_command=command))
+        model = load_model(ModelOptions(llm_url=f"http://127.0.0.1:{port}", llm_command=command))
     try:
         with serve(model) as served:
             yield served

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from omni_duplex.models.minicpmo import model as loading
+from omni_duplex.models import registry
 from tests.support import minicpmo as traces
 from tests.support.replaying import ReplayingCpu
 
@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
 
 
 def test_traces_through_padded_graphs(monkeypatch):
-    monkeypatch.setattr(loading, "select_platform", lambda _, *options: ReplayingCpu(*options))
+    monkeypatch.setattr(registry, "select_platform", lambda _, *options: ReplayingCpu(*options))
     model = traces.load_tiny(max_sessions=3)
 
     async def replay_together():
@@ -20,5 +20,5 @@ def test_traces_through_padded_graphs(monkeypatch):
         await asyncio.gather(*(traces.replay(model, name) for name in names))
 
     asyncio.run(replay_together())
-    assert model.stages.scheduler.batches["thinker"][3]  # which the buckets pad to 4
+    assert model.conversations.stages.scheduler.batches["thinker"][3]  # which the buckets pad to 4
     model.close()

@@ -30,7 +30,7 @@ def test_only_the_upsampling_stages_run_in_16_bits():
     mel = stored["hift.mel"].T[None]
     lengths = torch.tensor([mel.shape[1]], dtype=torch.int32)
     with closing(traces.load_tiny(dtype="float16", max_sessions=1)) as model:
-        hift = model.stages.speech.code2wav.networks.hift
+        hift = model.conversations.stages.speech.code2wav.networks.hift
     weights = hift.harmonic_weights
     pitch = hift.pitch_hz(mel, lengths)
     source = hift.source(pitch, (stored["hift.noise"] @ weights / weights.norm())[None])

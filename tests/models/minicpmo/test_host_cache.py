@@ -1,23 +1,23 @@
 """With --host-cache, the audio encoder's caches wait on the host, and nothing else changes."""
 
 import asyncio
-import time
 
 import pytest
 
-from omni_duplex.engine.priority import background_work
+from omni_duplex.core.priority import Priority
 from omni_duplex.models.minicpmo.memory import capacity
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream
 from tests.support import minicpmo as traces
+from tests.support.priority import urgent
 
 pytestmark = [pytest.mark.core_model, pytest.mark.omni]
 
 
 @pytest.mark.parametrize("platform", traces.PLATFORMS)
 def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkeypatch):
-    monkeypatch.setattr(capacity, "_VISITING_AUDIO_CACHES", 1)
+    monkeypatch.setattr(capacity, "_RESIDENT_AUDIO_CACHES", 1)
     model = traces.load_tiny(platform, max_sessions=4, host_cache=True)
-    stages, expected = model.stages, traces.arrays("audio")["embeds"]
+    stages, expected = model.conversations.stages, traces.arrays("audio")["embeds"]
     idle_ratio = stages.audio.pool.used_ratio
 
     async def listen(reached=None):
@@ -27,7 +27,7 @@ def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkey
             for index, second in enumerate(traces.speech().reshape(32, 16000)):
                 if reached and index == 5:
                     reached.set()
-                embeddings = await stream.encode(stages.scheduler, second, time.monotonic())
+                embeddings = await stream.encode(stages.scheduler, second, urgent())
                 traces.close_to(embeddings, expected[index], traces.AUDIO)
         finally:
             stages.release_slot(slot)
@@ -48,23 +48,23 @@ def test_streams_that_share_too_few_pages_still_match_the_trace(platform, monkey
 
 
 @pytest.mark.cpu
-async def test_spare_work_leaves_room_on_the_device_for_the_sessions(monkeypatch):
-    monkeypatch.setattr(capacity, "_VISITING_AUDIO_CACHES", 3)
+async def test_background_work_leaves_room_on_the_device_for_the_sessions(monkeypatch):
+    monkeypatch.setattr(capacity, "_RESIDENT_AUDIO_CACHES", 3)
     model = await asyncio.to_thread(traces.load_tiny, max_sessions=6, host_cache=True)
-    session, *hasty = (model.stages.take_slot() for _ in range(6))
-    whole_cache = model.stages.audio.encoder.max_cached
+    stages = model.conversations.stages
+    session, *others = (stages.take_slot() for _ in range(6))
+    whole_cache = stages.audio.encoder.max_cached
 
     async def stay(slot):
-        async with slot.audio(0, whole_cache):
+        async with slot.audio(0, whole_cache, Priority.BACKGROUND):
             await asyncio.Event().wait()
 
-    with background_work():
-        stays = [asyncio.create_task(stay(slot)) for slot in hasty]
+    stays = [asyncio.create_task(stay(slot)) for slot in others]
     await asyncio.sleep(0)
-    async with asyncio.timeout(20), session.audio(0, whole_cache) as pages:
-        assert len(pages) == model.stages.audio.pool.pages_for(whole_cache)
+    async with asyncio.timeout(20), session.audio(0, whole_cache, Priority.SESSION) as pages:
+        assert len(pages) == stages.audio.pool.pages_for(whole_cache)
     for task in stays:
         task.cancel()
     await asyncio.wait(stays)
-    await asyncio.gather(*model.stages._offload._returns)
+    await asyncio.gather(*stages._offload._returns)
     model.close()

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from omni_duplex.engine.decoder_stage import Embedded, ExtendRequest
-from omni_duplex.models.minicpmo import model as loading
+from omni_duplex.models import load_model, registry
 from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
 from omni_duplex.models.minicpmo.stages import images
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream
@@ -21,6 +21,7 @@ from omni_duplex.models.options import ModelOptions
 from omni_duplex.platforms.base import Platform
 from tests.support import minicpmo as traces
 from tests.support.marks import hardware_marks
+from tests.support.priority import urgent
 
 pytestmark = [
     pytest.mark.advanced_model,
@@ -53,11 +54,11 @@ def both():
     options = ModelOptions(
         str(traces.LAYOUT), "cuda", load_format="dummy", max_sessions=3, max_context=1024
     )
-    tuned = loading.MiniCpm(options)
+    tuned = load_model(options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "select_platform", lambda *_: PortableCuda("float32"))
-        reference = loading.MiniCpm(options)
-    yield tuned.stages, reference.stages
+        patch.setattr(registry, "select_platform", lambda *_: PortableCuda("float32"))
+        reference = load_model(options)
+    yield tuned.conversations.stages, reference.conversations.stages
     tuned.close()
     reference.close()
 
@@ -79,7 +80,10 @@ async def test_audio_encoder(both):
     async def session(stages, row):
         slot = stages.take_slot()
         stream, seconds = AudioStream(stages.audio, slot.audio), traces.speech().reshape(32, -1)
-        heard = [await stream.encode(stages.scheduler, s, 0) for s in seconds[6 * row :][: 4 + row]]
+        heard = [
+            await stream.encode(stages.scheduler, s, urgent(0))
+            for s in seconds[6 * row :][: 4 + row]
+        ]
         stages.release_slot(slot)
         return torch.cat(heard)
 
@@ -90,7 +94,7 @@ async def test_vision(both):
     async def session(stages, row):
         data = (traces.TRACES / "inputs/frame_wide.png").read_bytes()
         tile = images.cut_tiles(data, 2, stages.config.vision)[row]
-        return await stages.scheduler.submit(stages.vision, tile, 0)
+        return await stages.scheduler.submit(stages.vision, tile, urgent(0))
 
     agree("vision", *await on_both(both, session), BFLOAT16)
 
@@ -100,10 +104,10 @@ async def test_thinker(both):
         slot, start, hidden = stages.take_slot(), 0, []
         for count in (200 + 250 * row, 13, 1, 1, 1):
             ids = np.random.default_rng([row, start]).integers(150_000, size=count).tolist()
-            fed = await stages.thinker.feed(
-                stages.scheduler, ExtendRequest(slot.thinker, start, ids), 0
+            results = await stages.thinker.extend(
+                stages.scheduler, ExtendRequest(slot.thinker, start, ids), urgent(0)
             )
-            hidden.append(fed[-1].hidden[-1])
+            hidden.append(results[-1].hidden[-1])
             start += count
         stages.release_slot(slot)
         return stages.thinker.vocabulary.head(torch.stack(hidden))
@@ -122,7 +126,7 @@ async def test_talker(both):
         count = len(inputs) + DRAWS - 1
         pages = [stage.pool.take(count + 1) for stage in (tuned, reference)]
         utterance = TalkerRequest(pages[0], 0, inputs, temperature=0, key=0, blocked_draws=DRAWS)
-        codes = await both[0].scheduler.submit(tuned, utterance, 0)
+        codes = await both[0].scheduler.submit(tuned, utterance, urgent(0))
         forced = [
             replace(each, hidden=Embedded(hidden.float(), each.hidden.row)) for each in inputs
         ]
@@ -142,17 +146,15 @@ async def test_code2wav(both, monkeypatch):
     mels = {id(stages): [] for stages in both}
 
     async def session(stages, row):
-        turn, pieces = (
-            SpeechStream(stages.speech, SpeechOptions(await stages.voices.get(None), seed=row)),
-            [],
-        )
-        await turn.begin(0)
+        voice = await stages.voices.get(None, urgent(0))
+        turn, pieces = SpeechStream(stages.speech, SpeechOptions(voice, seed=row)), []
+        await turn.begin(urgent(0))
         for index, count in enumerate((25, 25, 25, 5 + 7 * row)):
             codes = np.random.default_rng([row, index]).integers(6561, size=count).tolist()
-            pieces.append(await turn.sound(codes, 0))
+            pieces.append(await turn.sound(codes, urgent(0)))
             if row == 0 and index < 3:
                 mels[id(stages)].append(outputs[id(stages)]["_solve"][0][0, :50])
-        pieces.append(await turn.sound_rest(0))
+        pieces.append(await turn.sound_rest(urgent(0)))
         turn.close()
         return torch.from_numpy(np.concatenate(pieces))
 

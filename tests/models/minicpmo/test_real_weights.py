@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from omni_duplex.engine.hub import fetch
 from omni_duplex.models import load_model
-from omni_duplex.models.minicpmo.config import DEFAULT_VOICE_FILE
+from omni_duplex.models.minicpmo import DEFAULT_VOICE_FILE
 from omni_duplex.models.options import ModelOptions
 from tests.support.marks import hardware_marks
 from tests.support.minicpmo import FIXTURES

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
 
 @pytest.mark.parametrize("index", range(5))
 def test_the_thinkers_two_draws(index, monkeypatch):
-    stages, case = traces.tiny_model().stages, record("sampling")["thinker"][index]
+    stages, case = traces.tiny_model().conversations.stages, record("sampling")["thinker"][index]
     platform, stored, drawn_from = stages.scheduler.platform, arrays("sampling"), []
 
     def draw(scores, floor, temperature, keys):
@@ -38,14 +38,17 @@ def test_the_thinkers_two_draws(index, monkeypatch):
 
 
 def test_the_listen_scale_acts_on_the_listen_token():
-    tokens = traces.tiny_model().stages.tokens
+    tokens = traces.tiny_model().conversations.stages.tokens
     step = thinker.next_step(tokens, settings.Sampling(), [tokens.listen], 2.1, key=0)
     assert step.factors[tokens.listen] == pytest.approx((2, 2))
 
 
 @pytest.mark.parametrize("mode", ["duplex", "ordinary"])
 def test_the_talkers_draw(mode):
-    talker, stored = traces.tiny_model().stages.speech.talker.talker, arrays("sampling")
+    talker, stored = (
+        traces.tiny_model().conversations.stages.speech.talker.talker,
+        arrays("sampling"),
+    )
     case, yes = record("sampling")[f"talker_{mode}"], torch.tensor([True])
     table = torch.from_numpy(sampling.pack_steps([sampling.SamplingStep(case["temperature"])], 1))
     recent = torch.tensor([case["history"][-REPETITION_WINDOW:]])
@@ -60,7 +63,10 @@ def test_the_talkers_draw(mode):
 
 
 def test_text_is_encoded_as_the_authors_do_but_never_as_control_tokens():
-    tokens, (*plain, controls) = traces.tiny_model().stages.tokens, record("token_examples")
+    tokens, (*plain, controls) = (
+        traces.tiny_model().conversations.stages.tokens,
+        record("token_examples"),
+    )
     assert [tokens.encode(each["text"]) for each in plain] == [each["ids"] for each in plain]
     for example in (*plain, controls):
         assert tokens.decode(example["ids"]) == example["decoded_without_special"]

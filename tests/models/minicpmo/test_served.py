@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from PIL import Image
 from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.audio.resample import resample
+from omni_duplex.core import priority
 from omni_duplex.models import load_model
 from omni_duplex.models.options import ModelOptions
 from tests.support import minicpmo as traces
-from tests.support.priority import record_priorities, stop_the_clock
+from tests.support.priority import record_priorities
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
 from tests.support.server import serve, wait_until
 
@@ -121,13 +123,14 @@ async def test_a_stock_client_gets_a_voice_turn(served, media, encoding, rate_hz
 
 
 async def test_a_stock_client_interrupts_cancels_and_truncates(served, monkeypatch):
-    tokens, thinker = served.service.model.stages.tokens, served.service.model.stages.thinker
+    stages = served.service.model.conversations.stages
+    tokens, thinker = stages.tokens, stages.thinker
     run = thinker.run
 
     def never_ending(items):
         swap = {tokens.turn_eos: tokens.chunk_eos}
         return [
-            fed._replace(proposals=[swap.get(t, t) for t in fed.proposals]) for fed in run(items)
+            each._replace(proposals=[swap.get(t, t) for t in each.proposals]) for each in run(items)
         ]
 
     monkeypatch.setattr(thinker, "run", never_ending)
@@ -148,7 +151,7 @@ async def test_a_stock_client_interrupts_cancels_and_truncates(served, monkeypat
 
 
 async def test_typed_turns_and_new_instructions_need_no_microphone(served):
-    log, stages = [], served.service.model.stages
+    log, stages = [], served.service.model.conversations.stages
     async with sdk_client(served) as client:
         await client.update(type="realtime", max_output_tokens=4)
         await client.say("First <|im_end|>")
@@ -159,8 +162,8 @@ async def test_typed_turns_and_new_instructions_need_no_microphone(served):
             await client.update(type="realtime", instructions="Speak like a pirate.")
             await client.say("Second", output_modalities=["text"])
             assert not audio_of(await client.until("response.done"))
-    fed = [token for feed in log for token in feed.tokens if isinstance(token, int)]
-    text = stages.tokens.decode(fed)
+    ids = [token for request in log for token in request.tokens if isinstance(token, int)]
+    text = stages.tokens.decode(ids)
     assert text.index("system\nSpeak like a pirate.") < text.index("user\nFirst <|im_end|>")
     assert "user\nSecond" in text
 
@@ -220,7 +223,8 @@ async def test_input_transcripts_come_from_stt():
 
 
 async def test_a_session_goes_before_requests_until_it_runs_far_ahead(served, monkeypatch):
-    stop_the_clock(monkeypatch)
+    # Only the tickets' clock stops: the shared engine must be able to finish a rest that it began.
+    monkeypatch.setattr(priority, "time", SimpleNamespace(monotonic=lambda: 1000.0))
     in_background = record_priorities(monkeypatch)
     request = {"input": "Hi.", "max_new_tokens": 5, "ref_audio": VOICE_URL}
     assert served.http.post("/v1/audio/speech", json=request).is_success
@@ -237,7 +241,7 @@ async def test_a_session_goes_before_requests_until_it_runs_far_ahead(served, mo
 
 async def test_a_transcription_takes_no_turn_inside_a_unit(monkeypatch):
     model = await asyncio.to_thread(traces.load_tiny, max_sessions=2, stt="openai/whisper-tiny")
-    scheduler, order = model.stages.scheduler, []
+    scheduler, order = model.conversations.stages.scheduler, []
     run = scheduler._run
 
     def recording(batch):
@@ -264,11 +268,11 @@ async def test_a_transcription_takes_no_turn_inside_a_unit(monkeypatch):
 async def test_the_prompt_has_the_default_voice_unless_told_otherwise(
     served, monkeypatch, extra_body
 ):
-    stages, fed = served.service.model.stages, []
+    stages, log = served.service.model.conversations.stages, []
     run = stages.thinker.run
-    monkeypatch.setattr(stages.thinker, "run", lambda items: fed.extend(items) or run(items))
+    monkeypatch.setattr(stages.thinker, "run", lambda items: log.extend(items) or run(items))
     async with duplex_client(served, extra_body=extra_body):
-        prompt = traces.plain_ids(token for feed in fed for token in feed.tokens)
+        prompt = traces.plain_ids(token for request in log for token in request.tokens)
     voice = traces.record("duplex_reference")["prompt_ids"]
     assert prompt.count(-1) == (0 if extra_body else sum(id_ < 0 for id_ in voice))
 
@@ -296,7 +300,9 @@ async def test_a_rejected_frame_gives_back_what_was_counted_for_it(served):
 async def test_a_failed_listening_unit_is_reported_and_the_session_goes_on(served, monkeypatch):
     async with duplex_client(served) as client, asyncio.timeout(30):
         with monkeypatch.context() as patch:
-            patch.setattr(served.service.model.stages.audio, "run", lambda items: 1 / 0)
+            patch.setattr(
+                served.service.model.conversations.stages.audio, "run", lambda items: 1 / 0
+            )
             await client.append(bytes(32_000))
             assert (await client.error())["code"] == "server_error"
         await client.append(bytes(32_000))

@@ -11,13 +11,14 @@ import pytest
 from omni_duplex.core import outputs
 from omni_duplex.core.errors import SpeechCutShort
 from omni_duplex.core.model import ResponseRequest, SpeechRequest
+from omni_duplex.core.priority import Priority
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.models.minicpmo.memory.speech_memory import Rank
 from omni_duplex.models.minicpmo.session import speech_stream
 from omni_duplex.models.minicpmo.stages import voices
 from omni_duplex.models.minicpmo.stages.code2wav import Chunk
 from tests.support import minicpmo as traces
-from tests.support.priority import record_priorities
+from tests.support.priority import background, record_priorities, urgent
 from tests.support.units import duplex, opened, unit, until
 
 pytestmark = [pytest.mark.core_model, pytest.mark.omni]
@@ -40,6 +41,11 @@ def model(loaded):
     assert loaded.usage().cache_used_ratio["talker"] == 0
 
 
+@pytest.fixture
+def stages(model):
+    return model.conversations.stages
+
+
 def in_a_voice_of_its_own(name):
     return replace(READS, voice=Voice(reference=replace(voices.make_up_clip(), digest=name)))
 
@@ -60,14 +66,14 @@ async def read_through(model):
     """The codes that were sounded, and the number of samples that came."""
     log, count = traces.watch(), 0
     with pytest.raises(SpeechCutShort):
-        async for chunk in model.speak(REQUEST):
+        async for chunk in model.text_to_speech.speak(REQUEST, background()):
             assert np.isfinite(chunk.samples).all()
             count += len(chunk.samples)
     return [list(item.codes) for item, _ in traces.of_kind(log, Chunk)], count
 
 
-async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
-    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model, stages):
+    memory, voice = stages.speech.memory, await stages.voices.get(None, urgent())
     hogs = claim_all(memory, voice)
     memory.release(hogs.pop())
     async with opened(model, READS) as patient, opened(model, READS) as impatient:
@@ -84,8 +90,8 @@ async def test_when_more_speak_than_fit_the_latest_wait_and_can_cancel(model):
         memory.release(hog)
 
 
-async def test_a_flood_of_text_to_speech_leaves_a_session_its_turn_and_its_voice(model):
-    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+async def test_a_flood_of_text_to_speech_leaves_a_session_its_turn_and_its_voice(model, stages):
+    memory, voice = stages.speech.memory, await stages.voices.get(None, urgent())
     async with opened(model, in_a_voice_of_its_own("kept")) as talk:
         *granted, waiting = claim_all(memory, voice, Rank.BACKGROUND_TTS, 32)
         assert len(granted) > 1
@@ -98,8 +104,8 @@ async def test_a_flood_of_text_to_speech_leaves_a_session_its_turn_and_its_voice
 
 @pytest.mark.parametrize("rank", [Rank.SESSION_TTS, Rank.BACKGROUND_TTS])
 @pytest.mark.parametrize("talker_tokens", [32, 2000])
-async def test_sessions_do_not_wait_for_readers_that_came_first(model, rank, talker_tokens):
-    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+async def test_sessions_do_not_wait_for_readers_that_came_first(model, stages, rank, talker_tokens):
+    memory, voice = stages.speech.memory, await stages.voices.get(None, urgent())
     stalled = claim_all(memory, voice, rank, talker_tokens)
     async with AsyncExitStack() as stack:
         for index in range(SESSIONS):
@@ -110,8 +116,8 @@ async def test_sessions_do_not_wait_for_readers_that_came_first(model, rank, tal
         memory.release(claim)
 
 
-async def test_a_growing_turn_takes_a_readers_pages_but_no_other_turns(model):
-    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+async def test_a_growing_turn_takes_a_readers_pages_but_no_other_turns(stages):
+    memory, voice = stages.speech.memory, await stages.voices.get(None, urgent())
     half = memory._talker.page_count * memory._talker.page_size // 2
     claims = [memory.claim(voice, Rank.BACKGROUND_TTS, half), *map(memory.claim, [voice] * 2)]
     reader, first, second = (claim.result() for claim in claims)
@@ -123,21 +129,23 @@ async def test_a_growing_turn_takes_a_readers_pages_but_no_other_turns(model):
         memory.release(claim)
 
 
-async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(model, monkeypatch):
-    memory, chance, losses = model.stages.speech.memory, random.Random(0), 0
+async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(
+    model, stages, monkeypatch
+):
+    memory, chance, losses = stages.speech.memory, random.Random(0), 0
     undisturbed = await read_through(model)
     monkeypatch.setattr(speech_stream, "MAX_INPUTS", 40)
-    submit = model.stages.scheduler.submit
+    submit = stages.scheduler.submit
 
     def spoil_the_talkers_cache():
-        for layer in model.stages.speech.talker.pool.layers:
+        for layer in stages.speech.talker.pool.layers:
             layer.values.add_(100)
 
     def take_it_and_spoil_it():
         nonlocal losses
         if memory._preempt_below(Rank.DUPLEX):
             losses += 1
-            model.stages.scheduler.call_now(spoil_the_talkers_cache)
+            stages.scheduler.call_now(spoil_the_talkers_cache)
 
     async def submit_at_a_risk(*step):
         moment = chance.choice(["waiting", "running", "done", None, None, None])
@@ -149,7 +157,7 @@ async def test_a_reader_that_loses_its_memory_at_any_moment_says_the_same(model,
             asyncio.get_running_loop().call_soon(take_it_and_spoil_it)
         return result
 
-    monkeypatch.setattr(model.stages.scheduler, "submit", submit_at_a_risk)
+    monkeypatch.setattr(stages.scheduler, "submit", submit_at_a_risk)
     for _ in range(2):
         assert await read_through(model) == undisturbed
     assert losses > 4
@@ -160,17 +168,17 @@ async def until_in_use(memory):
         await asyncio.sleep(0)
 
 
-async def test_a_session_that_leaves_in_mid_step_ends(model):
-    talk = await model.open(READS)
+async def test_a_session_that_leaves_in_mid_step_ends(model, stages):
+    talk = await model.conversations.open(READS)
     talk.respond(ResponseRequest("wanted", READS, ()))
-    await until_in_use(model.stages.speech.memory)
-    tasks = set(talk._tasks)
+    await until_in_use(stages.speech.memory)
+    tasks = set(talk.tasks.running)
     await asyncio.wait_for(talk.close(), 20)
     assert all(task.cancelled() for task in tasks)
 
 
-async def test_a_reader_that_is_cancelled_as_it_loses_its_memory_ends(model):
-    memory = model.stages.speech.memory
+async def test_a_reader_that_is_cancelled_as_it_loses_its_memory_ends(model, stages):
+    memory = stages.speech.memory
     reading = asyncio.create_task(read_through(model))
     await until_in_use(memory)
     assert memory._preempt_below(Rank.DUPLEX)
@@ -179,11 +187,11 @@ async def test_a_reader_that_is_cancelled_as_it_loses_its_memory_ends(model):
         await reading
 
 
-async def test_a_sessions_text_is_read_before_spare_text(model, monkeypatch):
-    memory, voice = model.stages.speech.memory, await model.stages.voices.get(None)
+async def test_a_sessions_text_is_read_before_background_text(model, stages, monkeypatch):
+    memory, voice = stages.speech.memory, await stages.voices.get(None, urgent())
     stalled = claim_all(memory, voice, Rank.BACKGROUND_TTS, 32)
-    settings = duplex(speaks=True)
-    async with opened(model, settings) as talk, model.stages.background_tts.lock:
+    settings, context = duplex(speaks=True), stages.tts_contexts[Priority.BACKGROUND]
+    async with opened(model, settings) as talk, context.lock:
         in_background = record_priorities(monkeypatch)
         talk.respond(ResponseRequest("read", settings, (), True, to_read=ReadAloud("Hi")))
         assert len(audio_in(await until(talk, outputs.Audio)))

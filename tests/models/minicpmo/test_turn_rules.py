@@ -14,20 +14,15 @@ from omni_duplex.core.errors import Exhausted, Refused, SpeechCutShort
 from omni_duplex.core.model import ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ending
 from omni_duplex.core.session import Session
-from omni_duplex.core.settings import (
-    BasicWindow,
-    Instructions,
-    ReadAloud,
-    Sampling,
-    Script,
-    UserMessage,
-    Voice,
-)
+from omni_duplex.core.settings import Instructions, ReadAloud, Sampling, UserMessage, Voice
 from omni_duplex.core.turns import Phase
 from omni_duplex.engine.decoder_stage import ExtendRequest
-from omni_duplex.models.minicpmo.session import conversation, tts
+from omni_duplex.models.minicpmo.options import Script
+from omni_duplex.models.minicpmo.session import tts
 from omni_duplex.models.minicpmo.stages.talker import TalkerRequest
+from omni_duplex.runtime import frame_loop
 from tests.support import minicpmo as traces
+from tests.support.priority import background
 from tests.support.units import duplex, opened, unit, until
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
@@ -44,14 +39,19 @@ def model():
 
 
 @pytest.fixture
-def tokens(model):
-    return model.stages.tokens
+def stages(model):
+    return model.conversations.stages
 
 
 @pytest.fixture
-def wishes(model, tokens, monkeypatch):
+def tokens(stages):
+    return stages.tokens
+
+
+@pytest.fixture
+def wishes(stages, tokens, monkeypatch):
     """What the sampler is to propose next; when that runs out, it listens or ends the unit."""
-    wished, stage = [], model.stages.thinker
+    wished, stage = [], stages.thinker
     run = stage.run
 
     def proposals(item):
@@ -63,8 +63,8 @@ def wishes(model, tokens, monkeypatch):
         return made
 
     def wishful_run(items):
-        fed = zip(items, run(items), strict=True)
-        return [result._replace(proposals=proposals(item)) for item, result in fed]
+        pairs = zip(items, run(items), strict=True)
+        return [result._replace(proposals=proposals(item)) for item, result in pairs]
 
     monkeypatch.setattr(stage, "run", wishful_run)
     return wished
@@ -82,9 +82,9 @@ def a_turn(tokens):
 @pytest.mark.parametrize("cloned", [False, True])
 @pytest.mark.parametrize("speaks", [False, True])
 async def test_a_seed_is_answered_on_silence_and_then_there_is_silence(
-    model, tokens, wishes, cloned, speaks
+    model, stages, tokens, wishes, cloned, speaks
 ):
-    voice = Voice(reference=model.stages.voices.default if cloned else None)
+    voice = Voice(reference=stages.voices.default if cloned else None)
     wishes += [tokens.listen, *a_turn(tokens), *a_turn(tokens)]
     async with opened(model, replace(duplex(UserMessage("Hi"), speaks), voice=voice)) as talk:
         assert await pattern(talk, 1) == "L"
@@ -119,8 +119,9 @@ async def test_a_turn_of_start_controls_alone_leaves_the_seed_pending(model, tok
 async def test_the_base_start_is_delayed_by_forced_listening_and_never_repeats(
     model, tokens, wishes, then
 ):
-    window = BasicWindow(60, 50) if then == "eviction" else None
-    settings = duplex(ReadAloud("Hi"), force_listen_count=1, window=window, silence_gate=False)
+    limits = {"basic_window_high_tokens": 60, "basic_window_low_tokens": 50}
+    window = {"sliding_window_mode": "basic", **limits} if then == "eviction" else {}
+    settings = duplex(ReadAloud("Hi"), force_listen_count=1, silence_gate=False, **window)
     wishes += [WORD] if then == "cancel" else [WORD, tokens.turn_eos]
     async with opened(model, settings) as talk:
         assert await pattern(talk, 1) + await pattern(talk, 1, force_listen=True) == "LL"
@@ -164,7 +165,7 @@ async def test_forced_listening_closes_an_open_turn_and_resets_the_talker(model,
             tokens.unit_end,
         ]
         await unit(talk)
-    assert [item.start for item, _ in traces.of_kind(log, TalkerRequest)] == [0, 0]
+    assert [item.cached_len for item, _ in traces.of_kind(log, TalkerRequest)] == [0, 0]
 
 
 async def test_closing_tokens_ride_in_the_next_units_prefill(model, tokens):
@@ -175,8 +176,8 @@ async def test_closing_tokens_ride_in_the_next_units_prefill(model, tokens):
     assert list(second.tokens[:3]) == [tokens.listen, tokens.unit_end, tokens.unit]
 
 
-async def test_a_full_context_slides_and_keeps_the_prompt(model, monkeypatch):
-    monkeypatch.setattr(model.stages, "max_context", 512)
+async def test_a_full_context_slides_and_keeps_the_prompt(model, stages, monkeypatch):
+    monkeypatch.setattr(stages, "max_context", 512)
     async with opened(model, duplex(UserMessage("Remember me"))) as talk:
         context, lengths = talk._dialogue.context, []
         prompt = list(context.tokens)
@@ -189,32 +190,34 @@ async def test_a_full_context_slides_and_keeps_the_prompt(model, monkeypatch):
 
 
 async def test_a_long_turn_restarts_the_talker_from_its_last_unit(
-    model, tokens, wishes, monkeypatch
+    model, stages, tokens, wishes, monkeypatch
 ):
-    decoder = model.stages.speech.talker.talker.decoder
+    decoder = stages.speech.talker.talker.decoder
     monkeypatch.setattr(decoder, "config", replace(decoder.config, max_positions=70))
     wishes += [tokens.speak, WORD, tokens.chunk_eos] * 4
     log = traces.watch()
     async with opened(model, duplex(speaks=True, silence_gate=False)) as talk:
         assert await pattern(talk, 4) == "ssss"
     said = [item for item, _ in traces.of_kind(log, TalkerRequest)]
-    assert all(item.start + len(item.inputs) + 26 <= 70 for item in said)
-    assert (said[-1].start, len(said[-1].inputs)) == (0, 2 + 25 + 2)
+    assert all(item.cached_len + len(item.inputs) + 26 <= 70 for item in said)
+    assert (said[-1].cached_len, len(said[-1].inputs)) == (0, 2 + 25 + 2)
 
 
-async def test_a_full_server_refuses_newcomers_until_a_session_leaves(model, monkeypatch):
-    monkeypatch.setattr(model.stages, "max_sessions", 1)
+async def test_a_full_server_refuses_newcomers_until_a_session_leaves(model, stages, monkeypatch):
+    monkeypatch.setattr(stages, "max_sessions", 1)
     async with opened(model, duplex()):
         with pytest.raises(Exhausted):
-            await model.open(duplex())
+            await model.conversations.open(duplex())
     async with opened(model, duplex()) as talk:
         assert await pattern(talk, 1) == "L"
 
 
 @pytest.mark.parametrize("stage", ["thinker", "talker", "code2wav"])
-async def test_a_failed_step_ends_the_response_and_the_session_goes_on(model, monkeypatch, stage):
-    speech, settings = model.stages.speech, replace(duplex(speaks=True), max_output_tokens=3)
-    broken = {"thinker": model.stages.thinker, "talker": speech.talker, "code2wav": speech.code2wav}
+async def test_a_failed_step_ends_the_response_and_the_session_goes_on(
+    model, stages, monkeypatch, stage
+):
+    speech, settings = stages.speech, replace(duplex(speaks=True), max_output_tokens=3)
+    broken = {"thinker": stages.thinker, "talker": speech.talker, "code2wav": speech.code2wav}
     async with opened(model, settings) as talk:
         with monkeypatch.context() as patch:
             patch.setattr(broken[stage], "run", lambda items: 1 / 0)
@@ -239,15 +242,15 @@ async def test_a_rebuilt_cache_continues_the_trace(model):
 
 async def test_text_that_cannot_fit_is_refused_by_name(model):
     with pytest.raises(Refused, match="longer than the 1024 tokens") as refusal:
-        await model.open(replace(duplex(), instructions=Instructions("zq " * 1000)))
+        await model.conversations.open(replace(duplex(), instructions=Instructions("zq " * 1000)))
     assert refusal.value.param == "instructions"
 
 
 async def test_runaway_speech_is_stopped_by_a_budget_tied_to_its_text(model, monkeypatch):
     monkeypatch.setattr(tts, "_BUDGET_GRACE_S", 1)
-    chunks = []
+    chunks, request = [], SpeechRequest(ReadAloud("Hi"), sampling=Sampling(seed=1))
     with pytest.raises(SpeechCutShort):  # the end code is blocked for two seconds
-        async for chunk in model.speak(SpeechRequest(ReadAloud("Hi"), sampling=Sampling(seed=1))):
+        async for chunk in model.text_to_speech.speak(request, background()):
             chunks.append(chunk.samples)
     assert sum(map(len, chunks)) == 960 * (35 + 3)
 
@@ -273,7 +276,7 @@ async def test_a_superseded_turn_ends_even_if_its_successor_was_cancelled(model,
 
 
 async def test_a_response_that_never_begins_ends_at_the_cap_on_made_up_input(model, monkeypatch):
-    monkeypatch.setattr(conversation, "MAX_REQUESTED_UNITS", 3)
+    monkeypatch.setattr(frame_loop, "MAX_REQUESTED_S", 3)
     settings = duplex(script=Script(listen_units=40))
     async with opened(model, settings) as talk:
         talk.respond(ResponseRequest("asked", settings, ()))

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-import time
 from contextlib import closing
 
 import numpy as np
@@ -11,16 +10,19 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from omni_duplex.core.settings import Duplex, Script, Settings, Voice
+from omni_duplex.core.settings import Settings, Voice
 from omni_duplex.engine.decoder_stage import ExtendRequest
+from omni_duplex.models import load_model
 from omni_duplex.models.minicpmo.config import read_config
-from omni_duplex.models.minicpmo.model import MiniCpm
-from omni_duplex.models.minicpmo.session.dialogue import Dialogue, Unit
+from omni_duplex.models.minicpmo.options import Script, SessionOptions
+from omni_duplex.models.minicpmo.session.dialogue import Dialogue
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.platforms.npu import NpuPlatform
+from omni_duplex.runtime.frame_queue import Frame
 from tests.platforms.npu.emulated_card import ATTENTION, Graph
 from tests.platforms.npu.vendor_kernels import KERNELS
 from tests.support import minicpmo as traces
+from tests.support.priority import urgent
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
 
@@ -49,8 +51,9 @@ class SafeOnAscend(TorchFunctionMode):
 
 
 def test_hift_uses_only_forms_that_are_safe_on_ascend(tiny):
-    hift, stored = tiny.stages.speech.code2wav.networks.hift, traces.arrays("code2wav")
-    mel = stored["hift.mel"].T[None].float().to(tiny.stages.scheduler.platform.device)
+    stages = tiny.conversations.stages
+    hift, stored = stages.speech.code2wav.networks.hift, traces.arrays("code2wav")
+    mel = stored["hift.mel"].T[None].float().to(stages.scheduler.platform.device)
     lengths = torch.tensor([mel.shape[1]], dtype=torch.int32, device=mel.device)
     with SafeOnAscend():
         source = hift.source(hift.pitch_hz(mel, lengths), mel.new_zeros(1, 480 * mel.shape[1]))
@@ -90,21 +93,21 @@ def load_random(folder, platform, graphs=False):
     options = ModelOptions(
         str(folder), platform, "bfloat16", "dummy", max_sessions=1, max_context=1024, graphs=graphs
     )
-    return closing(MiniCpm(options))
+    return closing(load_model(options))
 
 
 async def converse(stages):
     """Listen to a second with a camera frame, then speak. The Thinker's states, and the audio."""
-    script = Script(listen_units=1, speak_units=2)
-    settings = Settings(voice=Voice(reference=stages.voices.default), duplex=Duplex(script=script))
+    options = SessionOptions(script=Script(listen_units=1, speak_units=2))
+    settings = Settings(voice=Voice(reference=stages.voices.default), model_options=options)
     dialogue, states, submit = (
         Dialogue(stages, stages.take_slot(), settings),
         [],
         stages.scheduler.submit,
     )
 
-    async def watching_submit(stage, item, deadline_s):
-        result = await submit(stage, item, deadline_s)
+    async def watching_submit(stage, item, ticket):
+        result = await submit(stage, item, ticket)
         if isinstance(item, ExtendRequest):
             states.append(result.hidden)
         return result
@@ -113,8 +116,8 @@ async def converse(stages):
     tile = np.random.default_rng(0).integers(0, 256, (112, 140, 3), np.uint8)
     audio = []
     for index, second in enumerate(traces.speech().reshape(-1, 16000)[:3]):
-        unit = Unit(second, time.monotonic(), frames=[] if index else [[tile]])
-        audio.append((await dialogue.run_unit(unit, settings, None)).samples)
+        unit, images = Frame(second), [] if index else [[tile]]
+        audio.append((await dialogue.run_unit(unit, settings, None, urgent(), images)).samples)
     dialogue.end_speech()
     return torch.cat(states).float().cpu(), np.concatenate(audio)
 
@@ -125,8 +128,8 @@ def test_bfloat16_at_the_real_head_sizes_never_falls_back(card, real_heads, monk
     with load_random(real_heads, "npu", graphs) as model:
         card.calls.clear()
         card.attended.clear()
-        states, audio = asyncio.run(converse(model.stages))
-        assert model.stages.scheduler.platform.fallbacks == set()
+        states, audio = asyncio.run(converse(model.conversations.stages))
+        assert model.conversations.stages.scheduler.platform.fallbacks == set()
     assert card.calls.keys() >= KERNELS.keys() - {"npu_top_k_top_p"}
     assert card.attended == {
         ("TND", 128, torch.bfloat16),  # the Thinker
@@ -139,6 +142,6 @@ def test_bfloat16_at_the_real_head_sizes_never_falls_back(card, real_heads, monk
     assert len(audio) > 24000 and np.isfinite(audio).all() and audio.any()
 
     with load_random(real_heads, "cpu") as model:
-        expected, _ = asyncio.run(converse(model.stages))
+        expected, _ = asyncio.run(converse(model.conversations.stages))
     errors = (states - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.max() < 0.03  # a few roundings to bfloat16 in each layer

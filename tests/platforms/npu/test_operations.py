@@ -63,7 +63,9 @@ def attend_to_batches(platform, head_size, page_size, causal):
         rows = [Row(held, *each) for held, each in zip(pages, batch, strict=False)]
         layout = pool.batch_metadata(rows, BatchShape(4, 16, 16, len(pages[0])), causal=causal)
         queries = torch.randn(16, 4, head_size).to(platform.device, platform.dtype)
-        outputs.append(graphs.run(attend, queries, layout)[0][: sum(row.count for row in rows)])
+        outputs.append(
+            graphs.run(attend, queries, layout)[0][: sum(row.extend_len for row in rows)]
+        )
     return torch.cat(outputs).float().cpu()
 
 

@@ -8,16 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.events import Event, InputCommitted
+from omni_duplex.core.events import Event
 from omni_duplex.core.items import Item, Message
 from omni_duplex.core.model import Heard
-from omni_duplex.core.outputs import Output, Transcript, TranscriptFailed
-from omni_duplex.core.pcm import INPUT_RATE_HZ
 from omni_duplex.core.session import Session
 from omni_duplex.core.settings import ReadAloud, Settings
 from omni_duplex.entrypoints.errors import parse
-from omni_duplex.entrypoints.realtime.audio import AudioDecoder, WireFormat
 from omni_duplex.entrypoints.realtime.protocol import requests
+from omni_duplex.entrypoints.realtime.protocol.audio import AudioDecoder, WireFormat, decode_audio
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
 from omni_duplex.entrypoints.realtime.protocol.items import read_frames, read_item
@@ -27,8 +25,8 @@ from omni_duplex.entrypoints.realtime.protocol.objects import (
     session_object,
     unmet_requests,
 )
-from omni_duplex.entrypoints.realtime.protocol.server_events import ServerEvents, error_event
-from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
+from omni_duplex.entrypoints.realtime.protocol.server_events import ServerEvents
+from omni_duplex.entrypoints.realtime.transports.base import Transport
 from omni_duplex.runtime.images import measure_image
 
 logger = logging.getLogger(__name__)
@@ -56,17 +54,16 @@ def _text_to_read(settings: Settings, items: tuple[Item, ...] | None) -> ReadAlo
 
 class ClientEvents:
     def __init__(
-        self, session_id: str, session: Session, config: Config, send_queue: SendQueue
+        self, session_id: str, session: Session, config: Config, transport: Transport
     ) -> None:
         self.config = config
         self.asks_to_close = False
         self._session_id = session_id
         self._session = session
-        self._send_queue = send_queue
-        self._server_events = ServerEvents(send_queue, config.dialect, config.service.metrics)
-        self._decoder = AudioDecoder(config.input_format.rate_hz)
+        self._send = transport.send_event
+        self._server_events = ServerEvents(transport, config.dialect, config.service.metrics)
+        self._decoder = AudioDecoder(config.input_format.rate_hz, session.rate_hz)
         self._speech_hint: bool | None = None  # of the last append, for the resampler's tail
-        self._unjudged_items: set[str] = set()  # committed; answered if they turn out to be words
         self._logged_warnings: set[str] = set()
         self._handlers = _DUPLEX_HANDLERS if config.dialect is Dialect.DUPLEX else _HANDLERS
 
@@ -91,21 +88,18 @@ class ClientEvents:
     def tell(self, told: Sequence[Event]) -> None:
         self._server_events.tell(told, self.config)
 
-    def observe(self, output: Output) -> None:
-        self.tell(self._session.observe(output))
-        if isinstance(output, Transcript | TranscriptFailed):
-            was_unjudged = output.clip_id in self._unjudged_items
-            self._unjudged_items.discard(output.clip_id)
-            if was_unjudged and isinstance(output, Transcript) and output.text.strip():
-                try:
-                    self._respond_unless_busy()
-                except Refused as refusal:
-                    self._send_queue.put(error_event(refusal, self.config.service.metrics))
+    async def hear(self, heard: Heard, rate_hz: int) -> None:
+        if rate_hz != self._decoder.rate_hz:
+            self._flush_decoder()
+            self._decoder = AudioDecoder(rate_hz, self._session.rate_hz)
+        samples = await self._decoder.resample(heard.samples)
+        self._speech_hint = heard.is_speech
+        self.tell(self._session.append_audio(replace(heard, samples=samples)))
 
     def describe(self, kind: str, **fields: object) -> None:
         """Send the whole session."""
         session = session_object(self._session_id, self.config)
-        self._send_queue.put({"type": kind, "session": session, **fields})
+        self._send({"type": kind, "session": session, **fields})
         for code, message in unmet_requests(self.config).items():
             if code not in self._logged_warnings:
                 self._logged_warnings.add(code)
@@ -125,14 +119,9 @@ class ClientEvents:
         if append.format or append.sample_rate_hz:
             encoding = append.format.encoding if append.format else chosen.encoding
             chosen = WireFormat.of(encoding, append.sample_rate_hz or chosen.rate_hz)
-        if chosen.rate_hz != self._decoder.rate_hz:
-            self._flush_decoder()
-            self._decoder = AudioDecoder(chosen.rate_hz)
-        samples = await self._decoder.decode(append.audio, chosen.encoding, "audio")
-        self._speech_hint = append.is_speech
-        self._session.append_audio(
-            Heard(samples, append.is_speech, append.force_listen, frames, max_slices, tuple(sizes))
-        )
+        samples = await decode_audio(append.audio, chosen.encoding, "audio")
+        hints = append.is_speech, append.force_listen, frames, max_slices, tuple(sizes)
+        await self.hear(Heard(samples, *hints), chosen.rate_hz)
 
     def _frames(self, append: requests.Append) -> tuple[tuple[bytes, ...], tuple[int, ...]]:
         if not self.config.service.model.capabilities.sees_frames:
@@ -148,27 +137,21 @@ class ClientEvents:
         if len(tail := self._decoder.flush()):
             # A full buffer has no room for these few milliseconds, and must still be committed.
             with suppress(Refused):
-                self._session.append_audio(Heard(tail, self._speech_hint))
+                self.tell(self._session.append_audio(Heard(tail, self._speech_hint)))
 
     async def _commit(self, event: Json) -> None:
         responds = parse(requests.Commit, event).response_create
         self._flush_decoder()
-        told = self._session.commit_audio()
-        self.tell(told)
+        # Detection stands in for the model's own decision here, and the commit has overtaken it.
+        is_overtaken = self.config.leaves_turns_to_model and bool(self.config.turn_detection)
+        self.tell(self._session.commit_audio(answer_if_words=responds is None and is_overtaken))
         if responds:
-            self._respond_unless_busy()
-        elif responds is None and self.config.leaves_turns_to_model and self.config.turn_detection:
-            # Detection stands in for the model's own decision, and the commit has overtaken it.
-            self._unjudged_items.update(e.item_id for e in told if isinstance(e, InputCommitted))
-
-    def _respond_unless_busy(self) -> None:
-        if not self._session.active_response_id:
-            self.tell(self._session.create_response())
+            self.tell(self._session.respond_unless_busy())
 
     async def _clear(self, _: Json) -> None:
         self._flush_decoder()  # so that times still count every appended sample
         self._session.clear_audio()
-        self._send_queue.put({"type": "input_audio_buffer.cleared"})
+        self._send({"type": "input_audio_buffer.cleared"})
 
     async def _create_item(self, event: Json) -> None:
         create = parse(requests.ItemCreate, event)
@@ -176,9 +159,10 @@ class ClientEvents:
         samples = None
         if clip and isinstance(item, Message):
             chosen, param = self.config.input_format, "item.content[0].audio"
-            samples = await AudioDecoder(chosen.rate_hz).decode(clip, chosen.encoding, param, True)
+            decoder = AudioDecoder(chosen.rate_hz, self._session.rate_hz)
+            samples = await decoder.resample(await decode_audio(clip, chosen.encoding, param), True)
             limit_s = self.config.service.limits.max_input_buffer_s
-            if len(samples) > limit_s * INPUT_RATE_HZ:
+            if len(samples) > limit_s * self._session.rate_hz:
                 raise Refused("audio_too_long", f"An item holds at most {limit_s:g} s.", param)
             item = replace(item, audio_samples=len(samples))
         self.tell(self._session.create_item(item, create.previous_item_id or None, samples))
@@ -186,18 +170,18 @@ class ClientEvents:
     async def _retrieve_item(self, event: Json) -> None:
         item = self._session.retrieve_item(parse(requests.ItemRequest, event).item_id)
         body = item_object(item, self.config.dialect)
-        self._send_queue.put({"type": "conversation.item.retrieved", "item": body})
+        self._send({"type": "conversation.item.retrieved", "item": body})
 
     async def _delete_item(self, event: Json) -> None:
         item_id = parse(requests.ItemRequest, event).item_id
         self._session.delete_item(item_id)
-        self._send_queue.put({"type": "conversation.item.deleted", "item_id": item_id})
+        self._send({"type": "conversation.item.deleted", "item_id": item_id})
 
     async def _truncate_item(self, event: Json) -> None:
         truncate = parse(requests.Truncate, event)
         item_id = self._real_item_id(truncate.item_id)
         self.tell(self._session.truncate_item(item_id, truncate.audio_end_ms))
-        self._send_queue.put({"type": "conversation.item.truncated", **dict(truncate)})
+        self._send({"type": "conversation.item.truncated", **dict(truncate)})
 
     def _real_item_id(self, item_id: str) -> str:
         """vllm-omni's client guesses `item_` and the response's id."""
@@ -219,8 +203,6 @@ class ClientEvents:
             config.settings, context.metadata, items, out_of_band, to_read
         )
         self._server_events.tell(told, config)
-        if not out_of_band:
-            self._unjudged_items.clear()
 
     def _input_item(self, data: Mapping[str, Any], where: str) -> Item:
         kind = parse(requests.ItemKind, data, where)
@@ -258,7 +240,7 @@ class ClientEvents:
             "played_ms": int(ack.played_ms),
             "committed_ms": committed_ms,
         }
-        self._send_queue.put({"type": "playback.acknowledged", "event": details})
+        self._send({"type": "playback.acknowledged", "event": details})
 
     def _cut_if_interrupted(self, item_id: str, heard_ms: int) -> None:
         """Acknowledgements of a response that plays on are progress reports, and cut nothing."""
@@ -267,10 +249,10 @@ class ClientEvents:
                 self._session.truncate_item(item_id, heard_ms)
 
     async def _acknowledge_event(self, event: Json) -> None:
-        self._send_queue.acknowledge(parse(requests.EventAck, event).server_event_seq)
+        parse(requests.EventAck, event)  # the transport, which keeps the replay, acts on it
 
     async def _heartbeat(self, _: Json) -> None:
-        self._send_queue.put({"type": "session.heartbeat_ack", "session_id": self._session_id})
+        self._send({"type": "session.heartbeat_ack", "session_id": self._session_id})
 
     async def _close_session(self, _: Json) -> None:
         self.asks_to_close = True

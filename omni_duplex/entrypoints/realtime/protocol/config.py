@@ -3,30 +3,40 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from omni_duplex.core import settings as core
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ
+from omni_duplex.core.items import MAX_CHARACTERS
+from omni_duplex.core.model import Capabilities
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ
+from omni_duplex.core.priority import Priority, Ticket
+from omni_duplex.core.schema import Schema
 from omni_duplex.entrypoints.errors import invalid_field
-from omni_duplex.entrypoints.realtime.audio import WireFormat
+from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
 from omni_duplex.entrypoints.realtime.protocol.dialect import (
     FOREIGN,
     READ,
     RESPONSE_OVERRIDES,
     Dialect,
     Places,
+    in_extra_body,
 )
-from omni_duplex.entrypoints.realtime.protocol.options import Detection, InputTranscription, Options
+from omni_duplex.entrypoints.realtime.protocol.options import (
+    Detection,
+    Format,
+    InputTranscription,
+    Options,
+)
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.names import resolve_voice
 from omni_duplex.runtime.decoding import decode_reference
 
-_MERGED = ("turn_detection", "transcription", "script")
+_Schema = TypeVar("_Schema", bound=Schema)
+
 _LANGUAGE_UNSET = {"language": None, "languages": None}  # either replaces the other
-_WINDOW_PREFIXES = ("sliding_window", "basic_window", "context_")
 _SILENCE_MS_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
 
 
@@ -37,6 +47,7 @@ class Config:
     service: Service
     dialect: Dialect
     options: Options
+    model_options: Schema  # the family's own
     voice_name: str | None = None  # the model's own name for `options.voice`
     reference: core.ReferenceClip | None = None
 
@@ -44,30 +55,42 @@ class Config:
     def default(cls, service: Service, dialect: Dialect, model_name: str | None) -> "Config":
         detection = None if dialect is Dialect.DUPLEX else Detection()
         name = (model_name or service.model.name)[:256]
-        return cls(service, dialect, Options(model=name, turn_detection=detection))
+        options = Options(model=name, turn_detection=detection)
+        return cls(service, dialect, options, service.model.conversations.session_options())
+
+    @property
+    def model_places(self) -> Places:
+        return in_extra_body(*type(self.model_options).model_fields)
 
     async def updated(self, session: Mapping[str, Any]) -> "Config":
         changes = self._find(session, "session")
         config = self._changed(changes)
+        # Each update is answered with the whole session, so its parts' limits are not enough.
+        size = len(config.options.model_dump_json(exclude={"ref_audio"}))
+        if size > MAX_CHARACTERS:
+            message = f"A session has at most {MAX_CHARACTERS} characters of settings, not {size}."
+            raise Refused("invalid_value", message, "session")
         if "ref_audio" not in changes:
             return config
-        data_url = config.options.ref_audio
+        data_url, ticket = config.options.ref_audio, Ticket.issue(Priority.SESSION)
         return replace(
             config,
             options=config.options.model_copy(update={"ref_audio": None}),
-            reference=await decode_reference(data_url) if data_url else None,
+            reference=await decode_reference(data_url, ticket) if data_url else None,
         )
 
     def for_response(self, response: Mapping[str, Any]) -> "Config":
         found = self._find(response, "response").items()
+        names = {*RESPONSE_OVERRIDES, *self.model_places}
         return self._changed(
-            {name: at for name, at in found if name in RESPONSE_OVERRIDES and at[1] is not None}
+            {name: at for name, at in found if name in names and at[1] is not None}
         )
 
     @cached_property
     def input_format(self) -> WireFormat:
         chosen = self.options.input_format
-        default_hz = INPUT_RATE_HZ if self.dialect is Dialect.DUPLEX else OUTPUT_RATE_HZ
+        model_hz = self.service.model.conversations.rate_hz
+        default_hz = model_hz if self.dialect is Dialect.DUPLEX else OUTPUT_RATE_HZ
         return WireFormat.of(
             chosen.encoding, self.options.input_rate_hz or chosen.rate or default_hz
         )
@@ -131,22 +154,17 @@ class Config:
             tools=tools,
             tool_choice=_tool_choice(options.tool_choice, tools),
             parallel_tool_calls=options.parallel_tool_calls,
-            chat_template_kwargs=options.chat_template_kwargs,
-            voice_in_prompt=options.voice_in_prompt,
             duplex=core.Duplex(
                 model_decides=self.leaves_turns_to_model and capabilities.decides_to_listen,
                 force_listen_count=options.force_listen_count,
                 silence_gate=options.silence_gate,
-                max_tokens_per_unit=options.max_new_speak_tokens_per_chunk,
-                listen_prob_scale=options.listen_prob_scale,
-                window=_window(options),
-                script=core.Script(**dict(options.script)) if options.script else None,
             ),
+            model_options=self.model_options,
         )
 
     def _find(self, data: Mapping[str, Any], where: str) -> dict[str, tuple[str, Any]]:
         """Each option that `data` sets or clears, with its path and its value."""
-        places = READ[self.dialect]
+        places = {**self.model_places, **READ[self.dialect]}
         for name, (path, value) in _search(data, FOREIGN[self.dialect], where).items():
             if value is not None and name in places and path[len(where) + 1 :] not in places[name]:
                 raise Refused(
@@ -158,22 +176,14 @@ class Config:
         return _search(data, places, where)
 
     def _changed(self, changes: Mapping[str, tuple[str, Any]]) -> "Config":
-        values = dict(self.options)
-        for name, (_, value) in changes.items():
-            if name in _MERGED and isinstance(value, dict) and isinstance(values[name], BaseModel):
-                if not _LANGUAGE_UNSET.keys().isdisjoint(value):
-                    value = _LANGUAGE_UNSET | value
-                value = dict(values[name]) | value
-            values[name] = value
-        try:
-            options = Options.model_validate(values)
-        except ValidationError as error:
-            raise _refusal_of(error, changes) from None
-        config = replace(self, options=options)
+        capabilities = self.service.model.capabilities
+        options = _validated(self.options, changes, capabilities)
+        model_options = _validated(self.model_options, changes, capabilities)
+        config = replace(self, options=options, model_options=model_options)
         config._check({name: path for name, (path, _) in changes.items()})
         if "voice" not in changes:
             return config
-        known = resolve_voice(self.service.model, options.voice, changes["voice"][0])
+        known = resolve_voice(self.service.model.voices, options.voice, changes["voice"][0])
         return replace(config, voice_name=known)
 
     def _check(self, paths: Mapping[str, str]) -> None:
@@ -188,20 +198,10 @@ class Config:
             ):
                 message = f"Invalid {paths[name]}: without duplex=1, PCM is 16-bit at rate 24000."
                 raise Refused("invalid_value", message, paths[name])
-        if options.basic_window_low_tokens >= options.basic_window_high_tokens:
-            raise Refused(
-                "invalid_sliding_window_config",
-                f"basic_window_low_tokens ({options.basic_window_low_tokens}) must be below "
-                f"basic_window_high_tokens ({options.basic_window_high_tokens}).",
-                paths.get("basic_window_low_tokens") or paths["basic_window_high_tokens"],
-            )
         asks_to_barge_in = "overlap_policy" in paths and options.overlap_policy != "listen_only"
         if asks_to_barge_in and self.overlap_policy == "listen_only":
             message = "barge_in_on_speech needs turn_detection, with interrupt_response left on."
             raise Refused("invalid_value", message, paths["overlap_policy"])
-        if options.script and not self.service.model.capabilities.follows_scripts:
-            message = "Only a duplex model loaded with --load-format dummy follows a script."
-            raise Refused("unsupported_parameter", message, paths["script"])
 
 
 def _search(data: Mapping[str, Any], places: Places, where: str) -> dict[str, tuple[str, Any]]:
@@ -254,23 +254,27 @@ def _tool_choice(
     return "auto"
 
 
-def _window(options: Options) -> core.BasicWindow | core.ContextWindow | None:
-    match options.sliding_window_mode:
-        case "basic":
-            return core.BasicWindow(
-                options.basic_window_high_tokens, options.basic_window_low_tokens
-            )
-        case "context":
-            return core.ContextWindow(
-                options.context_max_units, options.context_previous_max_tokens
-            )
-    return None
-
-
-def _refusal_of(error: ValidationError, changes: Mapping[str, tuple[str, Any]]) -> Refused:
-    first = error.errors(include_input=False)[0]
-    name = str(first["loc"][0])
-    refusal = invalid_field(first, [changes[name][0], *first["loc"][1:]])
-    if name.startswith(_WINDOW_PREFIXES):
-        refusal.code = "invalid_sliding_window_config"
-    return refusal
+def _validated(
+    old: _Schema, changes: Mapping[str, tuple[str, Any]], capabilities: Capabilities
+) -> _Schema:
+    """`old` with those of the changes that are its fields. An object changes only what it names."""
+    values = dict(old)
+    if not (changes := {name: at for name, at in changes.items() if name in values}):
+        return old
+    for name, (_, value) in changes.items():
+        is_merged = isinstance(values[name], BaseModel) and not isinstance(values[name], Format)
+        if is_merged and isinstance(value, dict):
+            if not _LANGUAGE_UNSET.keys().isdisjoint(value):
+                value = _LANGUAGE_UNSET | value
+            value = dict(values[name]) | value
+        values[name] = value
+    last_change = next(reversed(changes.values()))
+    try:
+        return old.model_validate(values, context=capabilities)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        field, *within = first["loc"] or ("",)
+        raise invalid_field(first, [changes.get(str(field), last_change)[0], *within]) from None
+    except Refused as refusal:  # a family's own check, which knows only its field's name
+        refusal.param = changes.get(refusal.param or "", last_change)[0]
+        raise

@@ -59,32 +59,16 @@ DUPLEX_ONLY: Places = {
     "output_rate_hz": ("audio.output.sample_rate_hz",),
 }
 
-# Read in every dialect, from `extra_body` or, where an SDK has merged that in, from the top.
-EXTRA_BODY: Places = {
-    name: (f"extra_body.{name}", name)
-    for name in (
-        "auto_response",
-        "task_type",
-        "voice_in_prompt",
-        "chat_template_kwargs",
-        "force_listen_count",
-        "silence_gate",
-        "listen_prob_scale",
-        "max_new_speak_tokens_per_chunk",
-        "max_slice_nums",
-        "script",
-        "temperature",
-        "top_k",
-        "top_p",
-        "seed",
-        "talker_temperature",
-        "sliding_window_mode",
-        "basic_window_high_tokens",
-        "basic_window_low_tokens",
-        "context_previous_max_tokens",
-        "context_max_units",
-    )
-}
+
+def in_extra_body(*names: str) -> Places:
+    """Read in every dialect, from `extra_body` or, where an SDK has merged it in, from the top."""
+    return {name: (f"extra_body.{name}", name) for name in names}
+
+
+EXTRA_BODY = in_extra_body(
+    *("auto_response", "task_type", "force_listen_count", "silence_gate", "max_slice_nums"),
+    *("temperature", "top_k", "top_p", "seed", "talker_temperature"),
+)
 
 _UNECHOED: Places = {
     "ref_audio": ("ref_audio", "extra_body.ref_audio"),
@@ -111,7 +95,7 @@ FOREIGN: Mapping[Dialect, Places] = {Dialect.GA: FLAT, Dialect.BETA: NESTED, Dia
 
 RESPONSE_OVERRIDES = frozenset(
     {"instructions", "modalities", "max_output_tokens", "tools", "tool_choice"}
-    | {"parallel_tool_calls", "chat_template_kwargs"}
+    | {"parallel_tool_calls"}
     | {"output_format", "voice", "speed"}
     | {"temperature", "top_k", "top_p", "seed", "talker_temperature"}
 )

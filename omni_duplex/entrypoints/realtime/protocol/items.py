@@ -7,8 +7,8 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import ROOT, FunctionCall, FunctionOutput, Item, Message, new_id
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.limits import MIB
-from omni_duplex.entrypoints.realtime.audio import decode_base64
 from omni_duplex.entrypoints.realtime.protocol import requests
+from omni_duplex.entrypoints.realtime.protocol.audio import decode_base64
 from omni_duplex.entrypoints.realtime.protocol.options import MAX_TEXT_CHARACTERS
 
 MAX_FRAME_BYTES = 4 * MIB

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from omni_duplex.core.events import Response, ResponseDone
 from omni_duplex.core.items import FunctionCall, FunctionOutput, Item, Message
 from omni_duplex.core.outputs import Ended, Ending
-from omni_duplex.entrypoints.realtime.audio import WireFormat
+from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import (
     COMMON,
@@ -35,7 +35,9 @@ _SERVER_VAD_ONLY = {"threshold", "prefix_padding_ms", "silence_duration_ms", "id
 def session_object(session_id: str, config: Config) -> Json:
     """The options as they are applied, which is not always as they were asked for."""
     capabilities = config.service.model.capabilities
-    values = config.options.model_dump() | _output_values(config)
+    values = (
+        config.model_options.model_dump() | config.options.model_dump() | _output_values(config)
+    )
     values["input_format"] = _format(config, config.input_format)
     transcription = config.options.transcription if capabilities.transcribes else None
     values["transcription"] = transcription and transcription.model_dump(exclude_none=True)
@@ -55,7 +57,7 @@ def session_object(session_id: str, config: Config) -> Json:
         values["output_rate_hz"] = config.output_format.rate_hz
         values["idle_timeout_s"] = config.idle_timeout_s
         values["overlap_policy"] = config.overlap_policy
-        _place(session, values, {**DUPLEX_ONLY, **EXTRA_BODY})
+        _place(session, values, {**DUPLEX_ONLY, **EXTRA_BODY, **config.model_places})
         session |= {"type": "realtime", "capabilities": asdict(capabilities)}
     if warnings := unmet_requests(config):
         session["warnings"] = [{"code": code, "message": text} for code, text in warnings.items()]
@@ -129,7 +131,7 @@ def _output_values(config: Config) -> Json:
     return {
         "modalities": spoken if config.settings.speaks else ["text"],
         "output_format": _format(config, config.output_format),
-        "voice": config.options.voice or config.service.model.voices[0],
+        "voice": config.options.voice or next(iter(config.service.model.voices), "default"),
         "max_output_tokens": config.options.max_output_tokens or "inf",
     }
 

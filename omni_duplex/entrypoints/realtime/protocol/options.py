@@ -1,18 +1,13 @@
-"""Every session option, its range and its default. `dialect` says where each sits on the wire."""
+"""The session options of every model, with ranges and defaults. `dialect` says where each sits."""
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from omni_duplex.audio.pcm import Encoding
+from omni_duplex.core.schema import Name, Schema
 
 MAX_TEXT_CHARACTERS = 256_000
-
-_RENDERING_ARGUMENTS = frozenset(
-    {"chat_template", "conversation", "messages", "tools", "documents", "tokenize", "padding"}
-    | {"truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"}
-    | {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask", "self"}
-)
 
 MEDIA_TYPES: dict[Encoding, str] = {
     "pcm16": "audio/pcm",
@@ -20,7 +15,6 @@ MEDIA_TYPES: dict[Encoding, str] = {
     "g711_alaw": "audio/pcma",
 }
 
-Name: TypeAlias = Annotated[str, Field(max_length=256)]
 Text: TypeAlias = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
 RateHz: TypeAlias = Annotated[int, Field(ge=8000, le=192_000)]
 SliceCounts: TypeAlias = Annotated[
@@ -29,19 +23,6 @@ SliceCounts: TypeAlias = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
 ]
 _Temperature: TypeAlias = Annotated[float, Field(ge=0, le=2)]
-
-
-class Schema(BaseModel):
-    """JSON from a client. Types are exact, unknown fields are ignored, and null is the default."""
-
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: object) -> object:
-        if isinstance(data, dict):
-            return {name: value for name, value in data.items() if value is not None}
-        return data
 
 
 class Format(Schema):
@@ -94,36 +75,11 @@ class Function(Schema):
     parameters: dict[str, Any] = Field(default_factory=dict)
 
 
-class TurnScript(Schema):
-    listen_units: int = Field(default=5, ge=0, le=100_000)
-    speak_units: int = Field(default=5, ge=0, le=100_000)
-    offset_units: int = Field(default=0, ge=0)
-    tokens_per_unit: int = Field(default=4, ge=1, le=18)
-
-    @model_validator(mode="after")
-    def _has_a_cycle(self) -> "TurnScript":
-        if not self.listen_units + self.speak_units:
-            raise ValueError("listen_units and speak_units cannot both be 0")
-        return self
-
-
 def _tool_choice(value: object) -> object:
     match value:
         case "auto" | "none" | "required" | {"type": "function", "name": str()}:
             return value
     raise ValueError('Use "auto", "none", "required" or {"type": "function", "name": ...}')
-
-
-def _template_variable(name: str) -> str:
-    # A server passes these to the function that renders the template, not to the template.
-    if name in _RENDERING_ARGUMENTS:
-        raise ValueError(f"{name} is not a variable of the chat template")
-    return name
-
-
-_TemplateVariable: TypeAlias = Annotated[
-    str, Field(pattern=r"^\w{1,64}$"), AfterValidator(_template_variable)
-]
 
 
 class Options(Schema):
@@ -140,9 +96,6 @@ class Options(Schema):
     tools: list[Function] = Field(default=[], max_length=256)
     tool_choice: Annotated[str | dict[str, Any], BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[_TemplateVariable, bool | int | float | Name] = Field(
-        default={}, max_length=16
-    )
 
     input_format: NamedFormat = Format(encoding="pcm16")
     input_rate_hz: RateHz | None = None
@@ -165,25 +118,15 @@ class Options(Schema):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
 
     ref_audio: str | None = None
-    voice_in_prompt: bool = True
     seeded_text: Text = ""
     task_type: Name | None = None
     auto_response: bool = True
     force_listen_count: int = Field(default=0, ge=0)
     silence_gate: bool = True
-    listen_prob_scale: float = Field(default=1.0, ge=0, le=100)
-    max_new_speak_tokens_per_chunk: int = Field(default=20, ge=2, le=20)
     max_slice_nums: SliceCounts = Field(default=[1])
-    script: TurnScript | None = None
     idle_timeout_s: float | None = Field(default=None, gt=0)
     overlap_policy: Literal["listen_only", "barge_in_on_speech"] = "listen_only"
     playback_commit_policy: Literal["ack_only"] = "ack_only"
-
-    sliding_window_mode: Literal["off", "basic", "context"] = "off"
-    basic_window_high_tokens: int = Field(default=8000, ge=1)
-    basic_window_low_tokens: int = Field(default=6000, ge=1)
-    context_previous_max_tokens: int = Field(default=500, ge=0)
-    context_max_units: int = Field(default=24, ge=1)
 
     # Echoed, and otherwise ignored.
     noise_reduction: dict[str, Any] | None = None

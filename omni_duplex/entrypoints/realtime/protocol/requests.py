@@ -3,17 +3,12 @@
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
-from pydantic_core import from_json
-from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from omni_duplex.core.errors import Refused
-from omni_duplex.entrypoints.json_values import check_value_count
+from omni_duplex.core.schema import Name, Schema
 from omni_duplex.entrypoints.limits import MIB
 from omni_duplex.entrypoints.realtime.protocol.options import (
-    Name,
     NamedFormat,
     RateHz,
-    Schema,
     SliceCounts,
     Text,
 )
@@ -24,24 +19,6 @@ _Audio: TypeAlias = Annotated[str, Field(max_length=15 * MIB * 4 // 3)]
 _Metadata: TypeAlias = dict[
     Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]
 ]
-
-
-async def receive_event(websocket: WebSocket) -> dict[str, Any]:
-    """The next event, or `Refused` for a frame that is not one, or `WebSocketDisconnect`."""
-    message = await websocket.receive()
-    if message["type"] == "websocket.disconnect":
-        raise WebSocketDisconnect(message.get("code", 1006))
-    if message.get("text") is None:
-        raise Refused("invalid_event", "Events are JSON in text frames; this frame is binary.")
-    text = message["text"]
-    check_value_count(text, "invalid_event")
-    try:
-        event = from_json(text, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as error:
-        raise Refused("invalid_json", f"The frame is not valid JSON: {error}.") from None
-    if not isinstance(event, dict):
-        raise Refused("invalid_event", "An event is a JSON object.")
-    return event
 
 
 class SessionUpdate(Schema):

@@ -12,7 +12,6 @@ from omni_duplex.core.outputs import InputRejected, UnitEnded
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.entrypoints.errors import error_fields
 from omni_duplex.entrypoints.metrics import Metrics
-from omni_duplex.entrypoints.realtime.audio import AudioEncoder
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
 from omni_duplex.entrypoints.realtime.protocol.objects import (
@@ -23,7 +22,7 @@ from omni_duplex.entrypoints.realtime.protocol.objects import (
     response_object,
 )
 from omni_duplex.entrypoints.realtime.protocol.stage_metrics import TextTimes
-from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
+from omni_duplex.entrypoints.realtime.transports.base import AudioSink, Transport
 
 _REMEMBERED_RESPONSES = 256
 _MAX_EVENT_ID_CHARACTERS = 512
@@ -43,15 +42,16 @@ class _Speaking:
     """A response in progress, which keeps the format that it began with."""
 
     config: Config
-    encoder: AudioEncoder
+    audio: AudioSink
     silent_since_s: float | None  # None once it has made a sound
     text_times: TextTimes
 
 
 class ServerEvents:
-    def __init__(self, send_queue: SendQueue, dialect: Dialect, metrics: Metrics) -> None:
+    def __init__(self, transport: Transport, dialect: Dialect, metrics: Metrics) -> None:
         self.item_by_response: dict[str, str | None] = {}  # the latest, oldest first
-        self._send = send_queue.put
+        self._transport = transport
+        self._send = transport.send_event
         self._dialect = dialect
         self._metrics = metrics
         self._conversation_id = new_id("conv")
@@ -111,13 +111,8 @@ class ServerEvents:
             waited_s = time.monotonic() - speaking.silent_since_s
             self._metrics.first_audio_seconds.labels("realtime").observe(waited_s)
             speaking.silent_since_s = None
-        for delta, sent_ms in speaking.encoder.encode(samples, last):
-            fields: Json = {"delta": delta}
-            if self._dialect is Dialect.DUPLEX:
-                fields["format"] = speaking.encoder.format.encoding
-                fields["sample_rate_hz"] = speaking.encoder.format.rate_hz
-                fields["metadata"] = {"audio_duration_ms": sent_ms}
-            self._content(f"{self._output}audio.delta", place, **fields)
+        event = {"type": f"{self._output}audio.delta", **vars(place), "content_index": 0}
+        speaking.audio.write(samples, event, last)
 
     def _unit(self, unit: UnitEnded) -> None:
         self._metrics.count_unit(unit.latency_s)
@@ -141,11 +136,11 @@ class ServerEvents:
         )
 
     def _response_created(self, response: events.Response, config: Config) -> None:
-        encoder = AudioEncoder(config.output_format)
+        audio = self._transport.open_audio(config.output_format)
         now_s = time.monotonic()
         is_unasked = config.settings.duplex.model_decides and not response.out_of_band
         text_times = TextTimes(None if is_unasked else now_s)
-        self._responses[response.id] = _Speaking(config, encoder, now_s, text_times)
+        self._responses[response.id] = _Speaking(config, audio, now_s, text_times)
         self.item_by_response[response.id] = None
         if len(self.item_by_response) > _REMEMBERED_RESPONSES:
             del self.item_by_response[next(iter(self.item_by_response))]

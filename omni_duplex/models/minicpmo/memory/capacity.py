@@ -6,6 +6,7 @@ from omni_duplex.core.errors import SetupError
 from omni_duplex.engine.cache.kv_cache import round_to_pages
 from omni_duplex.models.minicpmo.memory.flow_cache import turn_slots
 from omni_duplex.models.minicpmo.nn.conformer import FRAMES_PER_CODE
+from omni_duplex.models.minicpmo.options import MiniCpmLoadOptions
 from omni_duplex.models.minicpmo.session.context import MIN_CONTEXT
 from omni_duplex.models.minicpmo.stages.voices import CODES_PER_S, MAX_VOICE_FRAMES, TYPICAL_VOICE_S
 from omni_duplex.models.options import ModelOptions
@@ -17,7 +18,7 @@ SPEAKING_SHARE = 0.58  # of the sessions can speak at once: half, and a margin f
 _LEAST_SPEAKING_SHARE = 0.45  # when the operator fixes both the sessions and the context
 _RESIDENT_AUDIO_CACHES = 20  # a round's worth
 TTS_CONTEXT = 2048  # of the Thinker, for a passage to read
-TTS_TOKENS = 2 * TTS_CONTEXT  # the sessions have one such context, and spare work one
+TTS_TOKENS = 2 * TTS_CONTEXT  # the sessions have one such context, and background work one
 TALKER_TOKENS_PER_TURN = 256  # on average: a turn 8 s in
 _TYPICAL_VOICE_FRAMES = TYPICAL_VOICE_S * CODES_PER_S * FRAMES_PER_CODE
 TYPICAL_TURN_SLOTS = turn_slots(_TYPICAL_VOICE_FRAMES)
@@ -58,6 +59,7 @@ class Capacity:
 def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacity:
     """Whichever of the sessions and the context is not given follows from the other."""
     sessions, context = options.max_sessions, options.max_context
+    host_cache = MiniCpmLoadOptions.of(options).host_cache
     turn_bytes = TYPICAL_TURN_SLOTS * costs.flow_slot + TALKER_TOKENS_PER_TURN * costs.talker_token
     token_bytes = costs.thinker_token + costs.embedding
     # Whatever the load, one turn in the longest voice must fit, and one passage to read.
@@ -66,7 +68,7 @@ def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacit
     budget -= least_slots * costs.flow_slot + least_talker_tokens * costs.talker_token
     budget -= TTS_TOKENS * costs.thinker_token + costs.audio_cache
     audio_bytes = costs.audio_cache
-    if options.host_cache:
+    if host_cache:
         audio_bytes = 0
         budget -= (min(_RESIDENT_AUDIO_CACHES, sessions or MOST_SESSIONS) + 1) * costs.audio_cache
     share = _LEAST_SPEAKING_SHARE if sessions and context else SPEAKING_SHARE
@@ -96,5 +98,5 @@ def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacit
         context,
         flow_slots=least_slots + int(turns * TYPICAL_TURN_SLOTS),
         talker_tokens=least_talker_tokens + int(turns * TALKER_TOKENS_PER_TURN),
-        offloads_audio=options.host_cache,
+        offloads_audio=host_cache,
     )

@@ -1,8 +1,8 @@
 """The memory that a turn holds while it speaks. When more turns want it than fit, the latest wait.
 
 A turn takes at its start all that it needs to reach its end. It never waits for a less urgent
-turn, which may be rationed or have a client that does not read: it takes that one's memory.
-To make that rare, spare work gets only what the sessions are not expected to need, or one turn.
+turn, which may be throttled or have a client that does not read: it preempts that one. To make
+that rare, background work gets only what the sessions are not expected to need, or one turn.
 """
 
 import asyncio

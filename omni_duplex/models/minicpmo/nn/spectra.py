@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import audio_utils
 
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
-from omni_duplex.models.minicpmo.config import MEL_BINS
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+from omni_duplex.models.minicpmo.config import MEL_BINS, RATE_HZ
 
 WINDOW, HOP = 400, 160  # Whisper's, in samples
 RANGE_LOG10 = 8  # below the peak, where Whisper's floor lies
@@ -31,7 +31,7 @@ def _power(samples: Tensor, window: int, hop: int) -> Tensor:
 
 def log_power(samples: Tensor, bins: int = MEL_BINS) -> Tensor:
     """[B, samples] -> log10 mel power [B, bins, frames], without padding or floor."""
-    filters = _filters(WINDOW, bins, INPUT_RATE_HZ, samples.device)
+    filters = _filters(WINDOW, bins, RATE_HZ, samples.device)
     return (filters @ _power(samples, WINDOW, HOP)).clamp(min=1e-10).log10()
 
 
@@ -64,7 +64,7 @@ def speaker_fbank(samples: Samples) -> Tensor:
     """Kaldi's filter bank [frames, bins], less its mean over time."""
     with warnings.catch_warnings(action="ignore"):  # about Kaldi's narrow lowest filters
         bank = audio_utils.mel_filter_bank(
-            257, MEL_BINS, 20, 8000, INPUT_RATE_HZ, None, "kaldi", triangularize_in_mel_space=True
+            257, MEL_BINS, 20, 8000, RATE_HZ, None, "kaldi", triangularize_in_mel_space=True
         )
     fbank = audio_utils.spectrogram(
         samples,

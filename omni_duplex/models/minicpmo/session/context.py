@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from omni_duplex.core.settings import BasicWindow, ContextWindow
+from omni_duplex.core.priority import Ticket
 from omni_duplex.engine.cache.kv_cache import Ints
 from omni_duplex.engine.decoder_stage import DecoderStage, ExtendRequest, ExtendResult, Token
 from omni_duplex.engine.sampling import SamplingStep
 from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.models.minicpmo.options import SessionOptions
 from omni_duplex.models.minicpmo.session.prompt import Prompt
 
 # Shares of the context. Together they leave room for a unit's audio and words.
@@ -27,7 +28,7 @@ class _Segment(NamedTuple):
 class Context:
     """`tokens` is the truth: the prompt with its memory, whole segments, then an open one.
 
-    The cache holds the first `_fed` of them and catches up whenever a token is to be proposed.
+    The cache holds the first `_cached_len` of them, and catches up before each proposal.
     So a unit's closing tokens ride in the next unit's prefill, and a cache that was lost or
     outdated is rebuilt by feeding again, with no decision repeated.
     """
@@ -51,7 +52,7 @@ class Context:
         self._segments: deque[_Segment] = deque()
         self._head = 0  # where the segments begin
         self._closed = 0  # where the open one begins
-        self._fed = 0
+        self._cached_len = 0
 
     def set_prompt(self, prompt: Prompt) -> None:
         self._prompt = prompt
@@ -59,7 +60,7 @@ class Context:
         self.forget_cache()
 
     def forget_cache(self) -> None:
-        self._fed = 0
+        self._cached_len = 0
 
     def close_segment(self, spoken: Sequence[int] = ()) -> None:
         self._segments.append(_Segment(len(self.tokens) - self._closed, spoken))
@@ -67,38 +68,40 @@ class Context:
 
     def drop_open_segment(self) -> None:
         del self.tokens[self._closed :]
-        self._fed = min(self._fed, self._closed)
+        self._cached_len = min(self._cached_len, self._closed)
 
     async def feed(
-        self, deadline_s: float, *steps: SamplingStep, guess: int | None = None
+        self, ticket: Ticket, *steps: SamplingStep, guess: int | None = None
     ) -> ExtendResult | None:
         """Catch up. Returns the last chunk's result, or None if there was nothing to feed.
 
         A `guess` at the next token is fed too, but counts only after `confirm_guess`.
         """
-        behind, guessed = self.tokens[self._fed :], [] if guess is None else [guess]
-        feed = ExtendRequest(self._pages, self._fed, behind + guessed, steps)
-        results = await self._stage.feed(self._scheduler, feed, deadline_s)
-        self._fed += len(behind)
+        behind, guessed = self.tokens[self._cached_len :], [] if guess is None else [guess]
+        request = ExtendRequest(self._pages, self._cached_len, behind + guessed, steps)
+        results = await self._stage.extend(self._scheduler, request, ticket)
+        self._cached_len += len(behind)
         return results[-1] if results else None
 
     def confirm_guess(self) -> None:
-        self._fed += 1
+        self._cached_len += 1
 
-    async def make_room(self, needed: int, deadline_s: float) -> None:
+    async def make_room(self, needed: int, ticket: Ticket) -> None:
         """Whatever window was chosen, a full context slides."""
         if len(self.tokens) + needed > self._limit:
             target = int(self._limit * _SHARE_AFTER_SLIDING) - needed
-            await self._evict(self._count_to_reach(target), self._memory, deadline_s)
+            await self._evict(self._count_to_reach(target), self._memory, ticket)
 
-    async def apply(self, window: BasicWindow | ContextWindow | None, deadline_s: float) -> None:
-        if isinstance(window, BasicWindow) and len(self.tokens) > window.high_tokens:
-            await self._evict(self._count_to_reach(window.low_tokens), self._memory, deadline_s)
-        elif isinstance(window, ContextWindow):
-            kept = min(window.previous_max_tokens, int(self._limit * MEMORY_SHARE))
-            while len(self._segments) > window.max_units:
+    async def apply(self, window: SessionOptions, ticket: Ticket) -> None:
+        mode = window.sliding_window_mode
+        if mode == "basic" and len(self.tokens) > window.basic_window_high_tokens:
+            count = self._count_to_reach(window.basic_window_low_tokens)
+            await self._evict(count, self._memory, ticket)
+        elif mode == "context":
+            kept = min(window.context_previous_max_tokens, int(self._limit * MEMORY_SHARE))
+            while len(self._segments) > window.context_max_units:
                 memory = [*self._memory, *self._segments[0].spoken][-kept:] if kept else []
-                await self._evict(1, memory, deadline_s)
+                await self._evict(1, memory, ticket)
 
     def _count_to_reach(self, target: int) -> int:
         count, length = 0, len(self.tokens)
@@ -114,11 +117,11 @@ class Context:
         self.tokens[: self._head + dropped] = head
         self._head, self._closed = len(head), len(self.tokens)
 
-    async def _evict(self, count: int, memory: list[int], deadline_s: float) -> None:
+    async def _evict(self, count: int, memory: list[int], ticket: Ticket) -> None:
         """Drop the oldest segments and re-rotate the others' keys, recomputing nothing in them."""
-        is_cached = self._fed > 0 and len(self.tokens) <= self._limit
+        is_cached = self._cached_len > 0 and len(self.tokens) <= self._limit
         if is_cached:
-            await self.feed(deadline_s)  # the closing tokens still see what is to go
+            await self.feed(ticket)  # the closing tokens still see what is to go
         dropped = sum(self._segments.popleft().length for _ in range(count))
         old_start, memory_changed = self._head + dropped, memory != self._memory
         self._memory = memory
@@ -130,11 +133,9 @@ class Context:
         stage, pages, start = self._stage, self._pages, self._head
         kept = len(self.tokens) - start
         if kept and old_start != start:
-            await self._scheduler.call(
-                lambda: stage.move(pages, old_start, start, kept), deadline_s
-            )
+            await self._scheduler.call(lambda: stage.move(pages, old_start, start, kept), ticket)
         if memory_changed:
             prefix = len(self._prompt.prefix)
-            feed = ExtendRequest(pages, prefix, self.tokens[prefix:start])
-            await stage.feed(self._scheduler, feed, deadline_s)
-        self._fed = len(self.tokens)
+            request = ExtendRequest(pages, prefix, self.tokens[prefix:start])
+            await stage.extend(self._scheduler, request, ticket)
+        self._cached_len = len(self.tokens)

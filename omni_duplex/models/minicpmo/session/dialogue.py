@@ -1,16 +1,17 @@
 """One session's units, as straight-line logic: hear a second, decide, and speak."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from omni_duplex.core.pcm import Samples, silence
-from omni_duplex.core.settings import Instructions, Script, Settings
+from omni_duplex.core.priority import Ticket
+from omni_duplex.core.settings import Instructions, Settings
 from omni_duplex.core.turns import Kind, Opening, Phase, TurnPolicy
 from omni_duplex.engine.decoder_stage import Embedded, ExtendResult, Token, embedded
 from omni_duplex.engine.sampling import fresh_seed, noise_key
+from omni_duplex.models.minicpmo.options import Script, SessionOptions
 from omni_duplex.models.minicpmo.session import prompt
 from omni_duplex.models.minicpmo.session.context import Context
 from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
@@ -20,31 +21,16 @@ from omni_duplex.models.minicpmo.stages.images import Tile
 from omni_duplex.models.minicpmo.stages.shared import SessionSlot, Stages
 from omni_duplex.models.minicpmo.stages.talker import TalkerInput
 from omni_duplex.models.minicpmo.stages.voices import VoicePrompt
+from omni_duplex.runtime.frame_loop import FrameOutput
+from omni_duplex.runtime.frame_queue import Frame
 
 MAX_UNIT_CHARACTERS = 28  # more than a second of speech can say
 _CLOSING_TOKENS = 3  # at most: the turn's end, a terminator and the unit's end
 
 
 @dataclass
-class Unit:
-    samples: Samples
-    arrived_s: float
-    has_speech: bool = False
-    force_listen: bool = False
-    frames: Sequence[Sequence[Tile]] = ()  # each its overview, then its slices
-    is_scanned: asyncio.Event | None = None  # if there is one, `has_speech` is final once it is set
-
-
-@dataclass
-class Outcome:
-    is_listen: bool = True
-    ends_turn: bool = False
-    is_cut_short: bool = False  # by its budget
-    text: str = ""
-    samples: Samples = field(default_factory=lambda: silence(0))
-    words: list[TalkerInput] = field(
-        default_factory=list
-    )  # every token but the first and the terminator
+class Outcome(FrameOutput):
+    words: list[TalkerInput] = field(default_factory=list)  # all but the first and the terminator
 
 
 class Dialogue:
@@ -60,36 +46,35 @@ class Dialogue:
             stages.scheduler, stages.thinker, slot.thinker, stages.max_context, marker
         )
         self._stages = stages
-        self._speaker = slot.speaker
+        self._session_voice = slot.voice
         self._tokens = stages.tokens
-        self._duplex = settings.duplex
+        self._options = SessionOptions.of(settings)
+        self._max_unit_tokens = self._options.max_new_speak_tokens_per_chunk
         self._opening = settings.opening
         self._seed = fresh_seed(None)
         self._prompted: tuple[Instructions | None, str | None] | None = None
         self._voice: VoicePrompt
-        self._turn: SpeechStream | None = None
+        self._speech: SpeechStream | None = None
         self._is_interrupted = False
-        self._deadline_s = 0.0  # of the unit under way
+        self._ticket: Ticket  # of the unit under way
 
-    async def prepare(self, settings: Settings, deadline_s: float) -> None:
+    async def prepare(self, settings: Settings, ticket: Ticket) -> None:
         """Do ahead of the first unit what would otherwise delay it."""
-        await self._follow(settings)
-        await self.context.make_room(0, deadline_s)
-        await self.context.feed(deadline_s)
+        await self._follow(settings, ticket)
+        await self.context.make_room(0, ticket)
+        await self.context.feed(ticket)
         if settings.speaks:
             rehearsal = SpeechStream(self._stages.speech, SpeechOptions(self._voice))
             try:
                 rehearsal.stop_waiting()
-                await rehearsal.begin(deadline_s)
+                await rehearsal.begin(ticket)
             finally:
                 rehearsal.close()
 
-    async def add_message(
-        self, role: str, text: str, settings: Settings, deadline_s: float
-    ) -> None:
-        await self._follow(settings)
+    async def add_message(self, role: str, text: str, settings: Settings, ticket: Ticket) -> None:
+        await self._follow(settings, ticket)
         tokens = prompt.message(self._tokens, role, text)
-        await self.context.make_room(len(tokens), deadline_s)
+        await self.context.make_room(len(tokens), ticket)
         self.context.tokens += tokens
         self.context.close_segment()
         if role == "user":
@@ -99,8 +84,8 @@ class Dialogue:
         """Stop speaking. A unit under way ends early, and the next one closes the turn."""
         self._is_interrupted = True
         self.policy.withdraw()
-        if self._turn:
-            self._turn.stop_waiting()
+        if self._speech:
+            self._speech.stop_waiting()
 
     @property
     def is_interrupted(self) -> bool:
@@ -108,19 +93,26 @@ class Dialogue:
 
     def end_speech(self) -> None:
         """Give back the turn's memory. Not while a unit is under way."""
-        if self._turn:
-            self._turn.close()
-            self._turn = None
+        if self._speech:
+            self._speech.close()
+            self._speech = None
 
-    async def run_unit(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
+    async def run_unit(
+        self,
+        unit: Frame,
+        settings: Settings,
+        token_budget: int | None,
+        ticket: Ticket,
+        images: Sequence[Sequence[Tile]] = (),
+    ) -> Outcome:
         """If this raises, the unit is forgotten and the next one rebuilds the cache.
 
         After a unit that ends the turn, call `finish_turn`.
         """
-        # From now, not from its arrival: a backlog must not put one session before all others.
-        self._deadline_s = time.monotonic() + 1
+        self._ticket = ticket
         try:
-            outcome = await self._think(unit, settings, token_budget)
+            await self._follow(settings, ticket)
+            outcome = await self._think(unit, images, settings, token_budget)
             if not outcome.is_listen and settings.speaks:
                 outcome.samples = await self._speak(outcome, settings)
         except Exception:
@@ -134,48 +126,52 @@ class Dialogue:
             self.end_speech()
         return outcome
 
-    async def finish_turn(self) -> Samples:
-        """The rest of the turn's audio. The listener has some to play, so it can wait a round."""
+    async def finish_turn(self, ticket: Ticket) -> Samples:
+        """The rest of the turn's audio."""
         try:
-            if self._turn is None or self._is_interrupted:
+            if self._speech is None or self._is_interrupted:
                 return silence(0)
-            return await self._turn.sound_rest(time.monotonic() + 1)
+            return await self._speech.sound_rest(ticket)
         finally:
             self.end_speech()
 
-    async def slide_window(self, deadline_s: float) -> None:
-        await self.context.apply(self._duplex.window, deadline_s)
+    async def slide_window(self, ticket: Ticket) -> None:
+        await self.context.apply(self._options, ticket)
 
-    async def _follow(self, settings: Settings) -> None:
+    async def _follow(self, settings: Settings, ticket: Ticket) -> None:
         """New instructions or a new voice replace the prompt, and the units are read again."""
         clip = self._stages.voices.clip_in_prompt(settings)
         wanted = settings.instructions, clip.digest if clip else None
         if wanted != self._prompted:
-            self._voice = await self._stages.voices.get(clip)
-            self._speaker.voice_digest = self._voice.digest
+            self._voice = await self._stages.voices.get(clip, ticket)
+            self._session_voice.voice_digest = self._voice.digest
             reference = self._voice.reference if clip else ()
             self.context.set_prompt(
                 prompt.duplex_prompt(self._tokens, settings.instructions, reference, self._opening)
             )
             self._prompted = wanted
 
-    async def _think(self, unit: Unit, settings: Settings, token_budget: int | None) -> Outcome:
-        tokens, context, script = self._tokens, self.context, self._duplex.script
-        await self._follow(settings)
-        heard = await self._perceive(unit)
-        if unit.is_scanned:
-            await unit.is_scanned.wait()
+    async def _think(
+        self,
+        unit: Frame,
+        images: Sequence[Sequence[Tile]],
+        settings: Settings,
+        token_budget: int | None,
+    ) -> Outcome:
+        tokens, context, script = self._tokens, self.context, self._options.script
+        heard = await self._perceive(unit.samples, images)
+        has_speech = await unit.has_speech()
         scripted = self._scripted_tokens(script) if script else None
         must_stop = self._is_interrupted or scripted == [tokens.listen]
         must_close = must_stop and self.policy.phase is Phase.SPEAKING
         self._is_interrupted = False
         opening = self.policy.begin_unit(
-            has_speech=unit.has_speech,
-            has_frame=bool(unit.frames),
+            has_speech=has_speech,
+            has_frame=bool(images),
             force_listen=unit.force_listen or must_close,
         )
-        room = len(heard) + self._duplex.max_tokens_per_unit + _CLOSING_TOKENS
-        await context.make_room(room, self._deadline_s)
+        room = len(heard) + self._max_unit_tokens + _CLOSING_TOKENS
+        await context.make_room(room, self._ticket)
         context.tokens += heard
 
         outcome = Outcome()
@@ -183,26 +179,24 @@ class Dialogue:
             if self.policy.phase is Phase.SPEAKING:
                 self._commit(tokens.turn_eos)
             self._commit(tokens.listen)
-            await context.feed(self._deadline_s)
+            await context.feed(self._ticket)
         else:
             outcome = await self._generate(opening, settings, token_budget, scripted)
         context.tokens.append(tokens.unit_end)
         said = [word.table_row for word in outcome.words]
         context.close_segment([token for token in said if token not in tokens.special])
-        outcome.text = tokens.decode(said)
+        outcome.text, outcome.tokens = tokens.decode(said), len(said)
         return outcome
 
-    async def _perceive(self, unit: Unit) -> list[Token]:
+    async def _perceive(self, samples: Samples, images: Sequence[Sequence[Tile]]) -> list[Token]:
         stages, control = self._stages, self._tokens.id
         heard: list[Token] = [self._tokens.unit]
-        for tiles in unit.frames:
-            seen = (
-                stages.scheduler.submit(stages.vision, tile, self._deadline_s) for tile in tiles
-            )
+        for tiles in images:
+            seen = (stages.scheduler.submit(stages.vision, tile, self._ticket) for tile in tiles)
             for index, rows in enumerate(await asyncio.gather(*seen)):
                 tag = "slice" if index else "image"
                 heard += [control(f"<{tag}>"), *embedded(rows), control(f"</{tag}>")]
-        audio = await self.audio.encode(stages.scheduler, unit.samples, self._deadline_s)
+        audio = await self.audio.encode(stages.scheduler, samples, self._ticket)
         return heard + embedded(audio)
 
     async def _generate(
@@ -221,16 +215,16 @@ class Dialogue:
         while True:
             is_open = self.policy.phase is Phase.SPEAKING
             is_spent = token_budget is not None and max(len(said), is_open) > token_budget
-            is_full = len(said) >= self._duplex.max_tokens_per_unit - 1
+            is_full = len(said) >= self._max_unit_tokens - 1
             if len(proposals) == 2 and said == [tokens.speak]:
                 self.context.confirm_guess()
                 del proposals[0]
             else:
-                fed = await self._propose(settings, len(said), samples=not (is_spent or is_full))
-                proposals = list(fed.proposals)
+                result = await self._propose(settings, len(said), samples=not (is_spent or is_full))
+                proposals = list(result.proposals)
                 if len(said) > 1:
                     outcome.words.append(
-                        TalkerInput(said[-1], Embedded(fed.hidden, len(fed.hidden) - 1))
+                        TalkerInput(said[-1], Embedded(result.hidden, len(result.hidden) - 1))
                     )
 
             drawn = None
@@ -252,10 +246,10 @@ class Dialogue:
     async def _propose(self, settings: Settings, place: int, *, samples: bool) -> ExtendResult:
         """Feed what is committed, and propose the unit's token number `place`.
 
-        A speaking unit nearly always begins with `speak`. So that is fed as a guess along with
+        A speaking unit nearly always begins with `speak`. So that is result as a guess along with
         the audio, and the token after it proposed as well, which saves a pass over the weights.
         """
-        tokens, scale = self._tokens, self._duplex.listen_prob_scale
+        tokens, scale = self._tokens, self._options.listen_prob_scale
         guess = tokens.speak if samples and not place else None
         histories: list[Sequence[int]] = [self.history] if samples else []
         if guess is not None:
@@ -267,9 +261,9 @@ class Dialogue:
             )
             for at, history in enumerate(histories, place)
         ]
-        fed = await self.context.feed(self._deadline_s, *steps, guess=guess)
-        assert fed is not None
-        return fed
+        result = await self.context.feed(self._ticket, *steps, guess=guess)
+        assert result is not None
+        return result
 
     def _accept(self, proposal: int, said: Sequence[int]) -> tuple[int, int | None]:
         """The token that a proposal becomes, and what the repetition history is to remember."""
@@ -295,21 +289,21 @@ class Dialogue:
     async def _speak(self, outcome: Outcome, settings: Settings) -> Samples:
         if self._is_interrupted:
             return silence(0)
-        is_first = self._turn is None
-        if self._turn is None:
+        is_first = self._speech is None
+        if self._speech is None:
             seed = noise_key(self._seed_of(settings), self.unit_index)
             temperature = settings.sampling.talker_temperature
-            delivery = SpeechOptions(self._voice, settings.voice.speed, temperature, seed)
-            self._turn = SpeechStream(self._stages.speech, delivery)
-            if not await self._turn.begin(self._deadline_s):
+            speech_options = SpeechOptions(self._voice, settings.voice.speed, temperature, seed)
+            self._speech = SpeechStream(self._stages.speech, speech_options)
+            if not await self._speech.begin(self._ticket):
                 return silence(0)
-        may_end = (is_first or outcome.ends_turn) and not self._duplex.script
-        codes = await self._turn.speak_unit(outcome.words, self._deadline_s, may_end=may_end)
+        may_end = (is_first or outcome.ends_turn) and not self._options.script
+        codes = await self._speech.speak_unit(outcome.words, self._ticket, may_end=may_end)
         if self.is_interrupted:
             return silence(0)
-        samples = await self._turn.sound(codes, self._deadline_s)
+        samples = await self._speech.sound(codes, self._ticket)
         if outcome.ends_turn and not len(samples):
-            samples = await self._turn.sound_rest(self._deadline_s)
+            samples = await self._speech.sound_rest(self._ticket)
             self.end_speech()
         return samples
 
@@ -321,7 +315,5 @@ class Dialogue:
         place = (script.offset_units + self.unit_index) % cycle
         if place < script.listen_units:
             return [tokens.listen]
-        words = tokens.encode("a") * min(
-            script.tokens_per_unit, self._duplex.max_tokens_per_unit - 3
-        )
+        words = tokens.encode("a") * min(script.tokens_per_unit, self._max_unit_tokens - 3)
         return [tokens.speak, *words, *[tokens.turn_eos] * (place == cycle - 1), tokens.chunk_eos]

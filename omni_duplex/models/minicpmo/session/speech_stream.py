@@ -1,4 +1,4 @@
-"""One spoken turn: cues to codes on the Talker, and codes to audio on Code2Wav."""
+"""One spoken turn: inputs to codes on the Talker, and codes to audio on Code2Wav."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 
 from omni_duplex.audio.tempo import Tempo
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
-from omni_duplex.engine.priority import is_background
+from omni_duplex.core.priority import Ticket
 from omni_duplex.engine.sampling import noise_key
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.minicpmo.memory.flow_cache import CHUNK_CODES, FlowCache
@@ -61,40 +61,38 @@ class SpeechStream:
     """
 
     def __init__(
-        self, stages: SpeechStages, delivery: SpeechOptions, tts_tokens: int | None = None
+        self, stages: SpeechStages, options: SpeechOptions, claim: tuple[Rank, int] | tuple[()] = ()
     ) -> None:
+        """`claim` is the rank and the Talker tokens of text to speech, and empty in a dialogue."""
         self._stages = stages
         self._talker = stages.talker.talker
-        self._delivery = delivery
-        self._tempo = Tempo(delivery.speed, OUTPUT_RATE_HZ)
-        self._ask = partial(stages.memory.claim, delivery.voice)
-        if tts_tokens is not None:
-            rank = Rank.BACKGROUND_TTS if is_background() else Rank.SESSION_TTS
-            self._ask = partial(self._ask, rank, tts_tokens)
+        self._options = options
+        self._tempo = Tempo(options.speed, OUTPUT_RATE_HZ)
+        self._ask = partial(stages.memory.claim, options.voice, *claim)
         self._claim = self._ask()
         self._lease: Lease
         self._cache: FlowCache
         self._state: StreamState
-        self._position = 0  # in the Talker's cache
-        self._previous: list[TalkerInput] = []  # the last unit's cues and codes
+        self._cached_len = 0  # in the Talker's cache
+        self._previous: list[TalkerInput] = []  # the last unit's inputs and codes
         self._read: list[int] = []
         self._queued = [SILENCE_CODE] * LOOK_AHEAD
         self._utterances = 0
         self._chunks = 0
 
-    async def begin(self, deadline_s: float) -> bool:
+    async def begin(self, ticket: Ticket) -> bool:
         """Wait for memory. False if `stop_waiting` came first."""
         while lease := await self._claim:
             voice = lease.voice
             if voice.state is None and not lease.preempted:
                 with lease.until_preempted():
-                    prepare = partial(self._prepare_voice, lease, self._delivery.voice)
-                    await self._stages.scheduler.call(prepare, deadline_s)
+                    prepare = partial(self._prepare_voice, lease, self._options.voice)
+                    await self._stages.scheduler.call(prepare, ticket)
             if lease.preempted:
                 self._claim = self._ask(is_new=False)
                 continue
             assert voice.state is not None
-            self._lease, self._cache, self._position = lease, voice.cache, 0
+            self._lease, self._cache, self._cached_len = lease, voice.cache, 0
             if not self._chunks:
                 self._state = voice.state
             return True
@@ -113,42 +111,48 @@ class SpeechStream:
         self._stages.memory.release(self._claim)
 
     async def speak_unit(
-        self, words: Sequence[TalkerInput], deadline_s: float, *, may_end: bool
+        self, words: Sequence[TalkerInput], ticket: Ticket, *, may_end: bool
     ) -> list[int]:
         """A duplex unit's codes. The last draw is dropped and never fed."""
         inputs = own_inputs = [*words, self._talker.audio_bos]
-        end = self._position + len(inputs) + DRAWS
+        end = self._cached_len + len(inputs) + DRAWS
         limit = self._talker.decoder.config.max_positions
         if end > limit or not self._stages.memory.grow_talker(self._lease, end):
             # Start over from the last unit, which always fits, so that the voice carries on.
-            self._position, inputs = 0, [*self._previous, *inputs]
-        drawn = await self._draw(inputs, deadline_s, 0 if may_end else DRAWS, DRAWS, [])
+            self._cached_len, inputs = 0, [*self._previous, *inputs]
+        drawn = await self._generate(inputs, ticket, min_codes=0 if may_end else DRAWS)
         self._utterances += 1
         codes = drawn[: DRAWS - 1]
-        self._position += len(inputs) + len(codes)
+        self._cached_len += len(inputs) + len(codes)
         self._previous = [*own_inputs, *map(self._talker.code_input, codes)]
         return codes
 
-    async def read_on(self, words: Sequence[TalkerInput], deadline_s: float) -> list[int]:
+    async def read_on(self, words: Sequence[TalkerInput], ticket: Ticket) -> list[int]:
         """The next codes of ordinary text to speech; fewer than `DRAWS` at its end."""
         prompt, count = [*words, self._talker.text_eos, self._talker.audio_bos], len(self._read)
         blocked = _TTS_BLOCKED_DRAWS - count
 
         async def draw() -> list[int]:
-            unfed_codes = self._read[max(self._position - len(prompt), 0) :]
-            inputs = [*prompt[self._position :], *map(self._talker.code_input, unfed_codes)]
+            unfed_codes = self._read[max(self._cached_len - len(prompt), 0) :]
+            inputs = [*prompt[self._cached_len :], *map(self._talker.code_input, unfed_codes)]
             for piece in (inputs[at : at + MAX_INPUTS] for at in range(0, len(inputs), MAX_INPUTS)):
-                codes = await self._draw(piece, deadline_s, blocked, 0 if count else 1, self._read)
-                self._position += len(piece)
-            self._position += DRAWS - 1
+                codes = await self._generate(
+                    piece,
+                    ticket,
+                    min_codes=blocked,
+                    unfiltered=0 if count else 1,
+                    history=self._read,
+                )
+                self._cached_len += len(piece)
+            self._cached_len += DRAWS - 1
             return codes
 
-        codes = await self._with_memory(draw, deadline_s)
+        codes = await self._with_memory(draw, ticket)
         self._utterances += 1
         self._read = self._read + codes
         return codes
 
-    async def sound(self, codes: Sequence[int], deadline_s: float) -> Samples:
+    async def sound(self, codes: Sequence[int], ticket: Ticket) -> Samples:
         """Queue `codes` and return the audio that is ready, with no padding."""
         is_eager = self._utterances == 1
         enough = LOOK_AHEAD + (_EAGER_CHUNK_CODES if is_eager else CHUNK_CODES)
@@ -156,21 +160,19 @@ class SpeechStream:
         pieces = [silence(0)]
         while len(self._queued) >= enough:
             count = min(CHUNK_CODES, len(self._queued) - LOOK_AHEAD)
-            decode = partial(self._decode, count, deadline_s, is_last=False)
-            pieces.append(await self._with_memory(decode, deadline_s))
+            decode = partial(self._decode, count, ticket, is_last=False)
+            pieces.append(await self._with_memory(decode, ticket))
         return self._tempo.process(np.concatenate(pieces))
 
-    async def sound_rest(self, deadline_s: float) -> Samples:
+    async def sound_rest(self, ticket: Ticket) -> Samples:
         """The turn's last audio: the codes still queued, and what the vocoder held back."""
-        decode = partial(self._decode, len(self._queued), deadline_s, is_last=True)
-        return self._tempo.process(await self._with_memory(decode, deadline_s), last=True)
+        decode = partial(self._decode, len(self._queued), ticket, is_last=True)
+        return self._tempo.process(await self._with_memory(decode, ticket), last=True)
 
-    async def _with_memory(
-        self, step: Callable[[], Awaitable[_Result]], deadline_s: float
-    ) -> _Result:
+    async def _with_memory(self, step: Callable[[], Awaitable[_Result]], ticket: Ticket) -> _Result:
         while True:
             if self._lease.preempted:
-                await self.begin(deadline_s)
+                await self.begin(ticket)
             with self._lease.until_preempted():
                 return await step()
 
@@ -181,30 +183,31 @@ class SpeechStream:
             prepare = self._stages.code2wav.prepare_voice
             lease.voice.state = prepare(codes, prompt.mel, speaker, lease.voice.cache)
 
-    async def _draw(
+    async def _generate(
         self,
         inputs: list[TalkerInput],
-        deadline_s: float,
-        blocked: int,
-        unfiltered: int,
-        history: list[int],
+        ticket: Ticket,
+        *,
+        min_codes: int,
+        unfiltered: int = DRAWS,
+        history: Sequence[int] = (),
     ) -> list[int]:
         """The codes drawn before any end code."""
-        temperature = self._delivery.temperature
-        utterance = TalkerRequest(
+        temperature = self._options.temperature
+        request = TalkerRequest(
             self._lease.talker_pages,
-            self._position,
+            self._cached_len,
             inputs,
             talker.TEMPERATURE if temperature is None else temperature,
-            noise_key(self._delivery.seed, "talker", self._utterances),
-            blocked,
+            noise_key(self._options.seed, "talker", self._utterances),
+            min_codes,
             unfiltered,
             history,
         )
-        drawn = await self._stages.scheduler.submit(self._stages.talker, utterance, deadline_s)
+        drawn = await self._stages.scheduler.submit(self._stages.talker, request, ticket)
         return drawn[: [*drawn, self._talker.end_code].index(self._talker.end_code)]
 
-    async def _decode(self, count: int, deadline_s: float, *, is_last: bool) -> Samples:
+    async def _decode(self, count: int, ticket: Ticket, *, is_last: bool) -> Samples:
         chunk = Chunk(
             self._queued[: count + LOOK_AHEAD],
             self._cache,
@@ -212,11 +215,11 @@ class SpeechStream:
             self._state,
             is_first=not self._chunks,
             is_last=is_last,
-            noise_key=noise_key(self._delivery.seed, "source", self._chunks),
+            noise_key=noise_key(self._options.seed, "source", self._chunks),
         )
-        sounded = await self._stages.scheduler.submit(self._stages.code2wav, chunk, deadline_s)
-        self._cache = self._cache.extended(chunk.slots, len(self._delivery.voice.mel))
-        self._state = sounded.state
+        result = await self._stages.scheduler.submit(self._stages.code2wav, chunk, ticket)
+        self._cache = self._cache.extended(chunk.slots, len(self._options.voice.mel))
+        self._state = result.state
         self._chunks += 1
         del self._queued[:count]
-        return sounded.samples
+        return result.samples

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_duplex.core.pcm import INPUT_RATE_HZ, Samples, silence
+from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.engine.cache.kv_cache import (
     BatchShape,
     CacheShape,
@@ -25,12 +26,12 @@ from omni_duplex.engine.decoder_stage import copy_rows
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.engine.weights import Weights
-from omni_duplex.models.minicpmo.config import MEL_BINS, Config
+from omni_duplex.models.minicpmo.config import MEL_BINS, RATE_HZ, UNIT_S, Config
 from omni_duplex.models.minicpmo.nn import spectra
 from omni_duplex.models.minicpmo.nn.encoder_stack import WHISPER, EncoderStack
 from omni_duplex.platforms.operands import AttentionPlan
 
-UNIT_SAMPLES = INPUT_RATE_HZ
+UNIT_SAMPLES = int(UNIT_S * RATE_HZ)
 UNIT_FRAMES = 50  # of the encoder; twice as many of mel
 
 # The authors put 560 zeros before the stream and take the spectrum of all that they retain, up
@@ -165,7 +166,7 @@ def streaming_mel(cuts: Tensor, unit_index: Tensor, earlier_peak: Tensor) -> tup
 
 
 # Given the frames that it holds and those to be added, a session's pages for one step.
-AudioCache: TypeAlias = Callable[[int, int], AbstractAsyncContextManager[Ints]]
+AudioCache: TypeAlias = Callable[[int, int, Priority], AbstractAsyncContextManager[Ints]]
 
 
 class AudioStream:
@@ -179,7 +180,7 @@ class AudioStream:
         self._retained: deque[tuple[float, float]] = deque()  # each earlier second's two peaks
         self.cached = 0
 
-    async def encode(self, scheduler: Scheduler, samples: Samples, deadline_s: float) -> Tensor:
+    async def encode(self, scheduler: Scheduler, samples: Samples, ticket: Ticket) -> Tensor:
         if len(self._retained) == 29:  # with this unit, 30 s: the oldest 10 go
             self._retained = deque(list(self._retained)[10:])
         peaks = [both[index == 0] for index, both in enumerate(self._retained)]
@@ -187,12 +188,13 @@ class AudioStream:
         seen = np.concatenate([self._before, samples[:-_SAMPLES_UNSEEN]])
         cut = np.concatenate([seen, seen[-2 : -2 - _SAMPLES_MIRRORED : -1]])
         asked_s = time.monotonic()
-        async with self._cache(cached, UNIT_FRAMES) as pages:
-            deadline_s += time.monotonic() - asked_s  # if its round has left, it takes the next
+        async with self._cache(cached, UNIT_FRAMES, ticket.priority) as pages:
+            # If its round has left meanwhile, it takes the next.
+            ticket = ticket.until(ticket.deadline_s + time.monotonic() - asked_s)
             second = EncodeRequest(
                 cut, self._unit_index, max(peaks, default=_NO_PEAK), pages, cached
             )
-            encoded = await scheduler.submit(self._stage, second, deadline_s)
+            encoded = await scheduler.submit(self._stage, second, ticket)
 
         self._before = samples[-_SAMPLES_BEFORE:]
         self._unit_index += 1

@@ -8,6 +8,7 @@ from functools import partial
 
 from omni_duplex.core.errors import Exhausted
 from omni_duplex.core.pcm import Samples
+from omni_duplex.core.priority import Priority
 from omni_duplex.core.settings import ReferenceClip
 from omni_duplex.engine.cache.kv_cache import Ints, PageAllocator, PagePool, round_to_pages
 from omni_duplex.engine.cache.kv_offload import KvOffload
@@ -48,7 +49,7 @@ class SessionSlot:
     thinker: Ints
     audio: AudioCache
     release_audio: Callable[[], None]
-    speaker: SessionVoice = field(default_factory=SessionVoice)
+    voice: SessionVoice = field(default_factory=SessionVoice)
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,10 @@ class Stages:
             depth=3,
             sample=TwoDraws(platform, tokens, config.vocabulary),
         )
-        self.background_tts = TtsContext(self.thinker.pool.take(TTS_CONTEXT))
-        self.session_tts = TtsContext(self.thinker.pool.take(TTS_CONTEXT))
+        # Background work is throttled and may hold a lock for seconds, so it never shares one.
+        self.tts_contexts = {
+            each: TtsContext(self.thinker.pool.take(TTS_CONTEXT)) for each in Priority
+        }
         self.audio = AudioStage(
             networks.audio, sessions, capacity.resident_audio_caches, capacity.offloads_audio
         )
@@ -128,11 +131,11 @@ class Stages:
             pages = self.audio.pool.take(self.audio.encoder.max_cached)
             release = partial(self.audio.pool.give_back, pages)
             slot = SessionSlot(thinker_pages, lambda *_: nullcontext(pages), release)
-        self.speech.memory.sessions.add(slot.speaker)
+        self.speech.memory.sessions.add(slot.voice)
         return slot
 
     def release_slot(self, slot: SessionSlot) -> None:
-        self.speech.memory.sessions.remove(slot.speaker)
+        self.speech.memory.sessions.remove(slot.voice)
         self.thinker.pool.give_back(slot.thinker)
         slot.release_audio()
 
@@ -140,7 +143,6 @@ class Stages:
         if self._offload:
             self._offload.close()
         self.voices.close()
-        self.scheduler.close()
 
     def used_ratios(self) -> dict[str, float]:
         return {

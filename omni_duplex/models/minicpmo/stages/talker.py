@@ -109,7 +109,7 @@ class TalkerRequest:
     """Feed `inputs`, then draw. Every draw but the last is fed too, so `pages` must hold them."""
 
     pages: Ints
-    start: int
+    cached_len: int
     inputs: Sequence[TalkerInput]
     temperature: float
     key: int
@@ -135,7 +135,7 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
 
     def run(self, items: Sequence[TalkerRequest]) -> Sequence[list[int]]:
         rows, count = self._graphs.pad(len(items)), len(items)
-        ends = np.array([item.start + len(item.inputs) for item in items], np.int32)
+        ends = np.array([item.cached_len + len(item.inputs) for item in items], np.int32)
         context = self._graphs.pad(int(ends.max()) + DRAWS, self._contexts)
         recent = np.full((rows, REPETITION_WINDOW), self.talker.end_code)
         for row, item in enumerate(items):
@@ -197,7 +197,7 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         table[1, : len(inputs)] = [each.hidden is not None for each in inputs]
         states: list[Token] = [each.hidden or 0 for each in inputs]
         hidden = look_up(self._platform, self.talker.no_hidden, states, shape.tokens)
-        rows = [Row(item.pages, item.start, len(item.inputs)) for item in items]
+        rows = [Row(item.pages, item.cached_len, len(item.inputs)) for item in items]
         metadata = self.pool.batch_metadata(rows, shape, causal=True)
         return self._graphs.run(self._feed_inputs, table, hidden, metadata)[0]
 

@@ -1,7 +1,6 @@
 """A reference clip as the Thinker and Code2Wav need it, worked out once per clip."""
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,16 +16,18 @@ from torch import Tensor
 
 from omni_duplex.audio.files import MAX_REFERENCE_S, reference_clip
 from omni_duplex.core.errors import Refused, SetupError
-from omni_duplex.core.pcm import INPUT_RATE_HZ, OUTPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReferenceClip, Settings
 from omni_duplex.engine.decoder_stage import Token, embedded
 from omni_duplex.engine.hub import require
-from omni_duplex.engine.priority import is_background, usable_cores
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.engine.workers import Workers
-from omni_duplex.models.minicpmo.config import CODE2WAV_FOLDER, FlowConfig
+from omni_duplex.engine.workers import Workers, usable_cores
+from omni_duplex.models.minicpmo import CODE2WAV_FOLDER
+from omni_duplex.models.minicpmo.config import RATE_HZ, FlowConfig
 from omni_duplex.models.minicpmo.nn import spectra
 from omni_duplex.models.minicpmo.nn.conformer import FRAMES_PER_CODE
+from omni_duplex.models.minicpmo.options import SessionOptions
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStage
 
 CODES_PER_S = 25
@@ -67,7 +68,7 @@ class VoiceNetworks:
 
 
 def count_reference_tokens(clip: ReferenceClip) -> int:
-    return -(-len(clip.samples_16k) * _REFERENCE_TOKENS_PER_S // INPUT_RATE_HZ)
+    return -(-len(clip.samples_16k) * _REFERENCE_TOKENS_PER_S // RATE_HZ)
 
 
 def _open_network(path: Path) -> onnxruntime.InferenceSession:
@@ -89,14 +90,14 @@ def _run(network: onnxruntime.InferenceSession, *inputs: np.ndarray) -> np.ndarr
 def make_up_identity(config: FlowConfig, samples: Samples) -> Identity:
     """For random weights: as many codes as the real tokenizer would give."""
     random = np.random.default_rng(len(samples))
-    codes = random.integers(config.codes, size=len(samples) * CODES_PER_S // INPUT_RATE_HZ)
+    codes = random.integers(config.codes, size=len(samples) * CODES_PER_S // RATE_HZ)
     speaker = random.standard_normal(config.speaker_size, np.float32)
     return Identity(codes.tolist(), torch.from_numpy(speaker))
 
 
 def make_up_clip() -> ReferenceClip:
     random = np.random.default_rng(0)
-    rates = INPUT_RATE_HZ, OUTPUT_RATE_HZ
+    rates = RATE_HZ, OUTPUT_RATE_HZ
     noises = (0.1 * random.standard_normal(TYPICAL_VOICE_S * hz, np.float32) for hz in rates)
     return ReferenceClip("made up", *noises)
 
@@ -120,19 +121,24 @@ class Voices:
         self._scheduler = scheduler
         self._audio = audio
         self._identify = identify
-        self._workers = Workers(max(usable_cores() // _NETWORK_THREADS, 2), "voices")
+        self._workers = Workers(
+            max(usable_cores() // _NETWORK_THREADS, 2), "voices", scheduler.policy
+        )
         self._known: OrderedDict[str, VoicePrompt] = OrderedDict()  # least recently used first
         # By digest and priority: a session must not wait for work at the back of a queue.
-        self._preparing: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
+        self._preparing: WeakValueDictionary[tuple[str, Priority], asyncio.Lock] = (
+            WeakValueDictionary()
+        )
 
     def clip_in_prompt(self, settings: Settings) -> ReferenceClip | None:
-        return settings.voice.reference or (self.default if settings.voice_in_prompt else None)
+        has_default = SessionOptions.of(settings).voice_in_prompt
+        return settings.voice.reference or (self.default if has_default else None)
 
-    async def get(self, clip: ReferenceClip | None) -> VoicePrompt:
+    async def get(self, clip: ReferenceClip | None, ticket: Ticket) -> VoicePrompt:
         """Those who ask for a clip at the same time share the work."""
         clip = clip or self.default
-        async with self._preparing.setdefault((clip.digest, is_background()), asyncio.Lock()):
-            voice = self._known.pop(clip.digest, None) or await self._prepare(clip)
+        async with self._preparing.setdefault((clip.digest, ticket.priority), asyncio.Lock()):
+            voice = self._known.pop(clip.digest, None) or await self._prepare(clip, ticket)
             self._known[clip.digest] = voice
         if len(self._known) > _REMEMBERED_VOICES:
             self._known.popitem(last=False)
@@ -141,10 +147,10 @@ class Voices:
     def close(self) -> None:
         self._workers.close()
 
-    async def _prepare(self, clip: ReferenceClip) -> VoicePrompt:
-        identity, mel, thinker_mel = await self._workers.run(partial(self._analyse, clip))
+    async def _prepare(self, clip: ReferenceClip, ticket: Ticket) -> VoicePrompt:
+        identity, mel, thinker_mel = await self._workers.run(partial(self._analyse, clip), ticket)
         encode = partial(self._audio.encode_reference, thinker_mel)
-        reference = await self._scheduler.call(encode, time.monotonic() + 1)
+        reference = await self._scheduler.call(encode, ticket.renewed())
         return VoicePrompt(clip.digest, identity, mel, embedded(reference))
 
     def _analyse(self, clip: ReferenceClip) -> tuple[Identity, Tensor, Tensor]:

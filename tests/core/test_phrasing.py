@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_duplex.models.cascade.phrasing import MAX_PHRASE_CHARACTERS, Haste, Phrases
+from omni_duplex.core.phrasing import MAX_PHRASE_CHARACTERS, Haste, Phrases
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 

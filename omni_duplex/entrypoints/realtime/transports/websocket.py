@@ -1,0 +1,183 @@
+"""A session over WebSockets: audio as base64 in events, close codes, and replay after a resume.
+
+Each socket has a reader and a writer. Only the writer ever waits for the client.
+"""
+
+import asyncio
+import hmac
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import pybase64  # the standard library's is slow, and holds the interpreter
+from pydantic_core import from_json
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from omni_duplex.audio.pcm import encode_pcm
+from omni_duplex.audio.resample import Resampler
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+from omni_duplex.entrypoints.json_values import check_value_count
+from omni_duplex.entrypoints.limits import Limits
+from omni_duplex.entrypoints.realtime.connection import DISCONNECTED, Connection
+from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
+from omni_duplex.entrypoints.realtime.transports.base import CloseReason
+from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
+
+_READER_HEADROOM = 3  # only replies to a client's own events pause reading, so it can cancel
+_DELTA_SAMPLES = 48_000  # in any encoding far below clients' 1 MiB frame limit
+_NORMAL_CLOSES = ("client_closed", "disconnected", "idle_timeout", "session_expired")
+_CLOSE_CODES = {"server_shutdown": 1001, "slow_reader": 1008} | dict.fromkeys(_NORMAL_CLOSES, 1000)
+_SERVER_ERROR = 1011
+
+
+class AudioEncoder:
+    """One response's audio, as delta events."""
+
+    def __init__(
+        self, send: Callable[[dict[str, Any]], None], wire_format: WireFormat, describes: bool
+    ) -> None:
+        self._send = send
+        self._format = wire_format
+        self._describes = describes
+        self._resampler = Resampler(OUTPUT_RATE_HZ, wire_format.rate_hz)
+        self._sent_samples = 0
+
+    def write(self, samples: Samples, event: Mapping[str, Any], last: bool) -> None:
+        samples, (encoding, rate_hz) = self._resampler.process(samples, last), self._format
+        for start in range(0, len(samples), _DELTA_SAMPLES):
+            piece = samples[start : start + _DELTA_SAMPLES]
+            self._sent_samples += len(piece)
+            delta = {**event, "delta": pybase64.b64encode_as_string(encode_pcm(piece, encoding))}
+            if self._describes:
+                sent = {"audio_duration_ms": self._sent_samples * 1000 // rate_hz}
+                delta |= {"format": encoding, "sample_rate_hz": rate_hz, "metadata": sent}
+            self._send(delta)
+
+
+class WebSocketTransport:
+    def __init__(self, limits: Limits, is_duplex: bool) -> None:
+        is_resumable = is_duplex and limits.resume_grace_s > 0
+        self.resume_token = secrets.token_urlsafe(24) if is_resumable else None
+        self.queue = SendQueue(keeps_replay=is_resumable)
+        # Held while a client event is carried out, so that a resume never cuts one short.
+        self.handling = asyncio.Lock()
+        self.last_sent_s = time.monotonic()
+        self.stalled_since_s: float | None = None
+        self._limits = limits
+        self._is_duplex = is_duplex
+        self._model_bytes = 0  # the backlog after the model's last output
+        self._close_reason: CloseReason | None = None
+        self._socket_tasks: tuple[asyncio.Task[None], ...] = ()  # the reader, then the writer
+
+    @property
+    def credentials(self) -> Mapping[str, str]:
+        return {"resume_token": self.resume_token} if self.resume_token else {}
+
+    def takes(self, token: str) -> bool:
+        own = self.resume_token
+        return own is not None and hmac.compare_digest(own.encode(), token.encode())
+
+    def send_event(self, event: dict[str, Any]) -> None:
+        self.queue.put(event)
+
+    def open_audio(self, wire_format: WireFormat) -> AudioEncoder:
+        return AudioEncoder(self.queue.put, wire_format, describes=self._is_duplex)
+
+    async def writable(self) -> None:
+        self._model_bytes = self.queue.unsent_bytes
+        await self.queue.room(self._limits.max_output_buffer_bytes)
+
+    def stop_reading(self) -> None:
+        for reader in self._socket_tasks[:1]:
+            reader.cancel()
+
+    def close(self, reason: CloseReason) -> None:
+        self._close_reason = reason
+        self.queue.close()
+
+    async def serve(
+        self, websocket: WebSocket, connection: Connection, greeting: str | None = None
+    ) -> None:
+        """Until this socket closes, the session ends, or another socket takes over."""
+        for task in self._socket_tasks:
+            task.cancel()
+        reader = asyncio.create_task(self._read(websocket, connection))
+        writer = asyncio.create_task(self._write(websocket, greeting))
+        self._socket_tasks = tasks = (reader, writer)
+        try:
+            await asyncio.wait([reader])
+            if connection.close_reason not in (None, DISCONNECTED):
+                await asyncio.wait([writer], timeout=self._limits.send_timeout_s)
+        finally:
+            reader.cancel()
+            writer.cancel()
+            if self._socket_tasks is tasks:
+                self._socket_tasks = ()
+                if self.resume_token and connection.is_open:
+                    connection.suspend()
+                else:
+                    connection.end(DISCONNECTED)
+
+    async def _read(self, websocket: WebSocket, connection: Connection) -> None:
+        headroom_bytes = _READER_HEADROOM * self._limits.max_output_buffer_bytes
+        with suppress(WebSocketDisconnect):
+            while connection.is_open:
+                await self.queue.room(self._model_bytes + headroom_bytes)
+                try:
+                    event = await receive_event(websocket)
+                except Refused as refusal:
+                    connection.refuse(refusal)
+                    continue
+                if self._is_duplex and event.get("type") == "session.event_ack":
+                    seq = event.get("server_event_seq")
+                    self.queue.acknowledge(seq if type(seq) is int else 0)
+                async with self.handling:
+                    await connection.receive_event(event)
+
+    async def _write(self, websocket: WebSocket, greeting: str | None) -> None:
+        text = greeting or await self.queue.take()
+        is_open = True
+        while text is not None:
+            self.stalled_since_s = time.monotonic()
+            try:
+                is_open = is_open and await send_text(websocket, text)
+            finally:
+                self.stalled_since_s = None
+            self.last_sent_s = time.monotonic()
+            text = await self.queue.take()
+        if is_open and (reason := self._close_reason):
+            await close(websocket, _CLOSE_CODES.get(reason.code, _SERVER_ERROR), reason.code)
+
+
+async def receive_event(websocket: WebSocket) -> dict[str, Any]:
+    """The next event, or `Refused` for a frame that is not one, or `WebSocketDisconnect`."""
+    message = await websocket.receive()
+    if message["type"] == "websocket.disconnect":
+        raise WebSocketDisconnect(message.get("code", 1006))
+    if (text := message.get("text")) is None:
+        raise Refused("invalid_event", "Events are JSON in text frames; this frame is binary.")
+    check_value_count(text, "invalid_event")
+    try:
+        event = from_json(text, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise Refused("invalid_json", f"The frame is not valid JSON: {error}.") from None
+    if not isinstance(event, dict):
+        raise Refused("invalid_event", "An event is a JSON object.")
+    return event
+
+
+async def send_text(websocket: WebSocket, text: str) -> bool:
+    """False if the socket has closed, which its reader is about to learn."""
+    try:
+        await websocket.send_text(text)
+    except (WebSocketDisconnect, RuntimeError):
+        return False
+    return True
+
+
+async def close(websocket: WebSocket, code: int, reason: str) -> None:
+    with suppress(WebSocketDisconnect, RuntimeError):
+        await websocket.close(code, reason)

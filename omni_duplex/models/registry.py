@@ -1,0 +1,101 @@
+"""Finds a model's family, before any weights are fetched. Ours are entry points like any other."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from omni_duplex.core.errors import SetupError
+from omni_duplex.core.model import Facets, Model
+from omni_duplex.engine import hub
+from omni_duplex.models.family import Facet, Family
+from omni_duplex.models.options import FAMILY_FLAGS, ModelOptions
+from omni_duplex.platforms import select_platform
+from omni_duplex.platforms.torch_import import import_torch
+from omni_duplex.runtime.resources import Resources
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINT_GROUP = "omni_duplex.models"
+
+
+def families() -> dict[str, Family]:
+    found = {}
+    for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name):
+        try:
+            if not isinstance(family := point.load()(), Family):
+                raise TypeError("it is not a Family")
+            found[point.name] = family
+        except Exception as error:  # one broken plugin must not hide the others
+            logger.warning("The model family %s failed to load: %r", point.value, error)
+    if not found:
+        raise SetupError("No model family is installed. Install omni-duplex itself again.")
+    return found
+
+
+def find_family(options: ModelOptions) -> Family:
+    """By the model's name if a family knows it, and else by its config.json alone."""
+    installed, model = families(), options.model
+    matches = [name for name, each in installed.items() if each.matches_name(model)]
+    if not matches:
+        config = hub.read_json(hub.fetch(model, ["config.json"], options.revision) / "config.json")
+        matches = [name for name, each in installed.items() if each.matches_config(config)]
+        if not matches:
+            raise SetupError(
+                f"{model} is {_describe(config)}, which no installed family serves. Installed: "
+                f"{', '.join(installed)}. To use a text model, serve the cascade with --llm."
+            )
+    if len(matches) > 1:
+        raise SetupError(f"Several families claim {model}: {', '.join(matches)}. Uninstall one.")
+    return installed[matches[0]]
+
+
+def load(options: ModelOptions, only: Facet | None = None) -> Model:
+    family = find_family(options)
+    for name in FAMILY_FLAGS.difference(family.load_options.model_fields):
+        if getattr(options, name) != getattr(ModelOptions, name):
+            logger.warning("%s has no use for --%s.", options.model, name.replace("_", "-"))
+    resources = Resources(partial(select_platform, options.platform, options.dtype, options.graphs))
+    try:
+        facets = _load_facets(family, options, resources, only)
+    except BaseException:
+        resources.close()
+        raise
+    path = Path(options.model).expanduser()
+    return Model(path.resolve().name if path.exists() else options.model, facets, resources)
+
+
+def load_part(options: ModelOptions, model: str, facet: Facet, resources: Resources) -> Facets:
+    """Another model, on the same engine, of which one facet is wanted."""
+    options = part_options(options, model)
+    return _load_facets(find_family(options), options, resources, facet)
+
+
+def part_options(options: ModelOptions, model: str) -> ModelOptions:
+    return replace(options, model=model, revision=None, stt=None, tts=None, family_options={})
+
+
+def download(options: ModelOptions) -> Path:
+    family = find_family(options)
+    family.load_options.of(options)
+    return family.fetch(options)
+
+
+def _load_facets(
+    family: Family, options: ModelOptions, resources: Resources, only: Facet | None
+) -> Facets:
+    family.load_options.of(options)
+    if family.needs_torch:
+        import_torch()
+    facets = family.load(options, resources, only)
+    if only and getattr(facets, only) is None:
+        raise SetupError(f"{options.model} has no {only.replace('_', ' ')}.")
+    return facets
+
+
+def _describe(config: Mapping[str, Any]) -> str:
+    version = f" of version {config['version']}" if "version" in config else ""
+    return f"a {config.get('model_type')!r} model{version}"

@@ -1,0 +1,121 @@
+"""A duplex session's input, cut into frames as it arrives, in order with its messages."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.items import Message
+from omni_duplex.core.model import Heard
+from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.runtime.input_pipeline import InputPipeline
+
+MAX_PENDING_MESSAGES = 1024
+
+
+@dataclass(eq=False)
+class Frame:
+    samples: Samples
+    arrived_s: float = field(default_factory=lambda: time.monotonic())  # of its last sample
+    force_listen: bool = False
+    is_speech: bool = False  # so far: `has_speech` waits for the detector
+    attachments: list[Any] = field(default_factory=list)  # the model's own, such as images
+    _unscanned_pieces: int = 0
+    _is_scanned: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def has_speech(self) -> bool:
+        """Ask late: the model can encode the frame while the detector reads it."""
+        if self._unscanned_pieces:
+            await self._is_scanned.wait()
+        return self.is_speech
+
+    def expect_scan(self, hint: bool | None) -> Callable[[bool], None]:
+        self._unscanned_pieces += 1
+        self._is_scanned.clear()
+        return partial(self._note_scan, hint)
+
+    def _note_scan(self, hint: bool | None, has_speech: bool) -> None:
+        self.is_speech |= has_speech if hint is None else hint
+        self._unscanned_pieces -= 1
+        if not self._unscanned_pieces:
+            self._is_scanned.set()
+
+
+@dataclass(frozen=True)
+class Start:
+    """Everything before this is what the response answers."""
+
+    response_id: str
+
+
+Work: TypeAlias = Frame | Message | Start
+
+
+class FrameQueue:
+    """Its bounds are read off what it holds, so there is nothing to give back."""
+
+    def __init__(self, pipeline: InputPipeline, frame_samples: int) -> None:
+        self.open_frame = Frame(silence(frame_samples))
+        self._pipeline = pipeline
+        self._frame_samples = frame_samples
+        self._filled = 0
+        self._work: deque[Work] = deque()
+        self._frame_count = 0
+
+    def __iter__(self) -> Iterator[Frame]:
+        yield from (each for each in self._work if isinstance(each, Frame))
+        yield self.open_frame
+
+    def check_room(self, samples: int) -> None:
+        self._pipeline.check_room(samples, self._frame_count * self._frame_samples + self._filled)
+
+    def check_room_for_messages(self, count: int) -> None:
+        if len(self._work) - self._frame_count + count > MAX_PENDING_MESSAGES:
+            raise Refused("input_queue_full", "Too many messages are waiting for the model.")
+
+    def add_audio(self, heard: Heard) -> None:
+        size, samples = self._frame_samples, heard.samples
+        self.open_frame.force_listen |= heard.force_listen
+        self.open_frame.is_speech |= bool(heard.is_speech)
+        while len(samples):
+            # Cut at the frame's end first, so that speech marks only the frames that hold it.
+            piece, samples = samples[: size - self._filled], samples[size - self._filled :]
+            frame = self.open_frame
+            frame.force_listen |= heard.force_listen
+            frame.samples[self._filled : self._filled + len(piece)] = piece
+            self._pipeline.hear(piece, frame.expect_scan(heard.is_speech))
+            self._filled += len(piece)
+            if self._filled == size:
+                self.end_frame()
+
+    def add_clip(self, samples: Samples) -> None:
+        """Audio that came whole. It is no part of the stream, so the detector does not read it."""
+        padded = np.pad(samples, (0, -len(samples) % self._frame_samples))
+        for each in padded.reshape(-1, self._frame_samples):
+            self._put(Frame(each, force_listen=True, is_speech=True))
+
+    def add(self, work: Message | Start) -> None:
+        self._put(work)
+
+    def end_frame(self, keep: bool = True) -> None:
+        """Pad the open frame with silence, or drop it."""
+        frame = self.open_frame
+        if keep and (self._filled or frame.attachments):
+            frame.arrived_s = time.monotonic()
+            self._put(frame)
+        self.open_frame, self._filled = Frame(silence(self._frame_samples)), 0
+
+    def take(self) -> Work | None:
+        work = self._work.popleft() if self._work else None
+        self._frame_count -= isinstance(work, Frame)
+        return work
+
+    def _put(self, work: Work) -> None:
+        self._work.append(work)
+        self._frame_count += isinstance(work, Frame)

@@ -1,0 +1,230 @@
+"""A session's input: buffered, scanned for speech and transcribed, whatever the model is doing.
+
+It runs ahead of the model, so a slow step never delays a barge-in. Core's Session learns of speech
+boundaries as positions, and commits by position: the audio itself stays here.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from omni_duplex.audio.resample import resample
+from omni_duplex.core.errors import Refused
+from omni_duplex.core.items import MAX_ITEMS, Item, Message
+from omni_duplex.core.model import SpeechToText
+from omni_duplex.core.outputs import SpeechBegan, SpeechEnded, Transcript, TranscriptFailed
+from omni_duplex.core.pcm import Samples
+from omni_duplex.core.priority import Priority, SessionTickets, Ticket
+from omni_duplex.core.settings import Settings, Transcription, TurnDetection
+from omni_duplex.runtime.audio_buffer import AudioBuffer
+from omni_duplex.runtime.output_queue import OutputQueue
+from omni_duplex.runtime.tasks import Tasks
+from omni_duplex.runtime.vad import VadStream, VoiceDetector
+
+logger = logging.getLogger(__name__)
+
+_DRAFT_PAUSE_S = 0.128
+_MAX_DRAFT_S = 15  # a longer turn would be transcribed again at too many pauses
+# What the smallest append and clip count as, so that the bound on audio limits their number too.
+_MIN_APPEND_S, _MIN_CLIP_S = 0.01, 1
+
+
+@dataclass(frozen=True)
+class InputConfig:
+    """What all of a model's sessions hear with."""
+
+    rate_hz: int
+    detector: VoiceDetector
+    max_pending_s: float
+    speech_to_text: SpeechToText | None = None
+    # The model answers from transcripts, so they are always made, and urgently. Otherwise they are
+    # background work, for clients that ask.
+    needs_transcripts: bool = False
+
+
+class _Block(NamedTuple):
+    samples: Samples
+    detection: TurnDetection | None
+    on_scanned: Callable[[bool], None] | None  # told whether it held speech
+
+
+class _Draft(NamedTuple):
+    """A transcription begun in a pause, which is the turn's own if the pause ends the turn."""
+
+    start_sample: int
+    end_sample: int
+    text: asyncio.Task[str | None]
+
+
+class InputPipeline:
+    def __init__(
+        self,
+        config: InputConfig,
+        settings: Settings,
+        outputs: OutputQueue,
+        tasks: Tasks,
+        tickets: SessionTickets,
+    ) -> None:
+        self.settings = settings
+        self.config = config
+        self._rate_hz = config.rate_hz
+        self._outputs = outputs
+        self._tasks = tasks
+        self._tickets = tickets
+        self._buffer = AudioBuffer()
+        self._vad = VadStream(config.detector, config.rate_hz)
+        # Both queues are bounded by the samples counted here. None stands for a reset.
+        self._blocks: asyncio.Queue[_Block | None] = asyncio.Queue()
+        self._clips: asyncio.Queue[tuple[str, Samples, _Draft | None]] = asyncio.Queue()
+        self._unscanned_samples = self._untranscribed_samples = 0
+        self._reset_is_last = True
+        self._scanned_samples = self._turn_start_sample = 0
+        self._draft: _Draft | None = None  # of the utterance going on
+        self._final_draft: _Draft | None = None  # of one that has ended and awaits its commit
+        self._transcripts: dict[str, asyncio.Future[str | None]] = {}  # None: it failed
+
+    def start(self) -> None:
+        self._tasks.spawn(self._scan())
+        self._tasks.spawn(self._transcribe_clips())
+
+    def check_room(self, samples: int, waiting_samples: int = 0) -> None:
+        """Before `hear`. `waiting_samples` are those in the model's own queue."""
+        self._check_pending(max(self._unscanned_samples, waiting_samples) + samples)
+
+    def hear(self, samples: Samples, on_scanned: Callable[[bool], None] | None = None) -> None:
+        """`on_scanned` is called once, for the whole of `samples` if that is a second at most."""
+        self._buffer.append(samples)
+        for start in range(0, len(samples), self._rate_hz):
+            block = samples[start : start + self._rate_hz]
+            self._unscanned_samples += self._weight(block, _MIN_APPEND_S)
+            self._blocks.put_nowait(_Block(block, self.settings.turn_detection, on_scanned))
+            self._reset_is_last = False
+
+    def discard(self, before_sample: int) -> None:
+        self._buffer.drop_before(before_sample)
+
+    def forget_utterance(self) -> None:
+        if not self._reset_is_last:
+            self._blocks.put_nowait(None)
+        self._reset_is_last = True
+
+    def commit(self, clip_id: str, start_sample: int, end_sample: int) -> None:
+        if self._transcribes:
+            draft = self._final_draft
+            if draft and (draft.start_sample != start_sample or draft.end_sample > end_sample):
+                draft = None
+            self.add_clip(clip_id, self._buffer.read(start_sample, end_sample), draft)
+            if draft:
+                self._final_draft = None
+
+    def add_clip(self, clip_id: str, samples: Samples, draft: _Draft | None = None) -> None:
+        if not self._transcribes:
+            return
+        weight = self._weight(samples, _MIN_CLIP_S)
+        self._check_pending(self._untranscribed_samples + weight)
+        self._untranscribed_samples += weight
+        self._clips.put_nowait((clip_id, samples, draft))
+        self._transcripts[clip_id] = asyncio.get_running_loop().create_future()
+        if len(self._transcripts) > MAX_ITEMS:
+            del self._transcripts[next(iter(self._transcripts))]
+
+    async def with_transcript(self, item: Item) -> Item:
+        """`item` once its words are known. Its text stays None if they could not be."""
+        if isinstance(item, Message) and item.text is None and item.clip_id in self._transcripts:
+            return replace(item, text=await asyncio.shield(self._transcripts[item.clip_id]))
+        return item
+
+    @property
+    def _transcribes(self) -> bool:
+        is_wanted = self.config.needs_transcripts or self.settings.transcription
+        return bool(self.config.speech_to_text and is_wanted)
+
+    def _weight(self, samples: Samples, least_s: float) -> int:
+        return max(len(samples), int(least_s * self._rate_hz))
+
+    def _check_pending(self, samples: int) -> None:
+        if samples > self.config.max_pending_s * self._rate_hz:
+            raise Refused(
+                "input_audio_buffer_full",
+                f"At most {self.config.max_pending_s:g} s of audio may wait for the model. "
+                "This audio was not added: send more slowly.",
+                "audio",
+            )
+
+    async def _scan(self) -> None:
+        try:
+            while True:
+                if block := await self._blocks.get():
+                    await self._scan_block(block)
+                else:
+                    self._vad.reset()
+                    self._turn_start_sample = self._scanned_samples
+                    self._drop_draft()
+                if self.config.needs_transcripts and self._blocks.empty():
+                    self._update_draft()
+        finally:
+            self._draft = self._final_draft = None  # a cancelled task's traceback leads back here
+
+    async def _scan_block(self, block: _Block) -> None:
+        scan = await self._vad.scan(block.samples, block.detection)
+        self._scanned_samples += len(block.samples)
+        if block.on_scanned:
+            block.on_scanned(scan.has_speech)
+        for output in scan.outputs:
+            if isinstance(output, SpeechBegan):
+                self._turn_start_sample = max(self._turn_start_sample, output.start_sample)
+            elif isinstance(output, SpeechEnded):
+                self._turn_start_sample = output.end_sample
+                self._settle_draft(output.end_sample, block.detection or TurnDetection())
+            await self._outputs.put(output)
+        self._unscanned_samples -= self._weight(block.samples, _MIN_APPEND_S)
+
+    def _update_draft(self) -> None:
+        """Use the silence that has to pass before a turn ends to transcribe the turn."""
+        start, end, pause = self._turn_start_sample, self._scanned_samples, self._vad.pause_samples
+        if self._draft and self._draft.end_sample < end - pause:
+            self._drop_draft()  # the speaker went on
+        is_short = end - start <= _MAX_DRAFT_S * self._rate_hz
+        if pause >= _DRAFT_PAUSE_S * self._rate_hz and is_short and self._draft is None:
+            text = self._tasks.spawn(self._transcribe(self._buffer.read(start, end)))
+            self._draft = _Draft(max(start, self._buffer.start_sample), end, text)
+
+    def _settle_draft(self, end_sample: int, detection: TurnDetection) -> None:
+        pause_start = end_sample - detection.silence_duration_ms * self._rate_hz // 1000
+        if self._draft and self._draft.end_sample >= pause_start:
+            self._draft, self._final_draft = self._final_draft, self._draft
+        self._drop_draft()
+
+    def _drop_draft(self) -> None:
+        if self._draft:
+            self._draft.text.cancel()
+        self._draft = None
+
+    async def _transcribe_clips(self) -> None:
+        while True:
+            clip_id, samples, draft = await self._clips.get()
+            text = await (draft.text if draft else self._transcribe(samples))
+            self._untranscribed_samples -= self._weight(samples, _MIN_CLIP_S)
+            await self._outputs.put(
+                TranscriptFailed(clip_id, "Speech recognition failed; see the server's log.")
+                if text is None
+                else Transcript(clip_id, text)
+            )
+            if waiting := self._transcripts.get(clip_id):
+                waiting.set_result(text)
+
+    async def _transcribe(self, samples: Samples) -> str | None:
+        model, settings = self.config.speech_to_text, self.settings
+        assert model is not None
+        is_urgent = self.config.needs_transcripts
+        ticket = self._tickets.issue() if is_urgent else Ticket.issue(Priority.BACKGROUND)
+        try:
+            if model.rate_hz != self._rate_hz:
+                samples = await asyncio.to_thread(resample, samples, self._rate_hz, model.rate_hz)
+            options = settings.transcription or Transcription()
+            return (await model.transcribe(samples, options, ticket, settings.turn_detection)).text
+        except Exception:
+            logger.exception("Speech recognition failed")
+            return None

@@ -1,0 +1,57 @@
+"""What the parts of one served model share. Each thing is made when a part first asks for it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from omni_duplex.core.model import Usage
+from omni_duplex.engine.priority import PriorityPolicy
+
+if TYPE_CHECKING:
+    from omni_duplex.engine.scheduler import Scheduler
+    from omni_duplex.platforms.base import Platform
+    from omni_duplex.runtime.vad import VoiceDetector
+
+
+class Resources:
+    def __init__(self, select_platform: Callable[[], "Platform"]) -> None:
+        self.policy = PriorityPolicy()
+        self.cache_gauges: list[Callable[[], Mapping[str, float]]] = []  # pool -> share in use
+        self._select_platform = select_platform
+        self._scheduler: Scheduler | None = None
+        self._stack = ExitStack()
+
+    @property
+    def scheduler(self) -> "Scheduler":
+        if self._scheduler is None:
+            from omni_duplex.engine.scheduler import Scheduler  # a voice alone needs no torch
+
+            self._scheduler = Scheduler(self._select_platform(), self.policy)
+            self.on_close(self._scheduler.close)
+        return self._scheduler
+
+    @cached_property
+    def detector(self) -> "VoiceDetector":
+        from omni_duplex.runtime.vad import VoiceDetector
+
+        detector = VoiceDetector()
+        self.on_close(detector.close)
+        return detector
+
+    @property
+    def healthy(self) -> bool:
+        return self._scheduler is None or self._scheduler.healthy
+
+    def usage(self) -> Usage:
+        ratios = {pool: ratio for gauge in self.cache_gauges for pool, ratio in gauge().items()}
+        if self._scheduler is None:
+            return Usage(ratios, {}, 0)
+        return Usage(ratios, self._scheduler.batches, self._scheduler.platform.peak_memory_bytes())
+
+    def on_close(self, close: Callable[[], object]) -> None:
+        """They run last first, also when a later part fails to load."""
+        self._stack.callback(close)
+
+    def close(self) -> None:
+        self._stack.close()
