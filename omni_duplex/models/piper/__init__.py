@@ -27,6 +27,8 @@ class PiperFamily(Family):
     def fetch(self, options: ModelOptions) -> Path:
         voice = options.model
         if (path := Path(voice).expanduser()).is_file():
+            if options.revision:
+                raise SetupError(f"--revision chooses a version on the hub, but {path} is a file.")
             return path
         if not (name := _HUB_NAME.fullmatch(voice)):
             raise SetupError(f"{voice} is neither a file nor a voice name like en_US-john-medium.")
@@ -38,6 +40,8 @@ class PiperFamily(Family):
         return path
 
     def load(self, options: ModelOptions, resources: Resources, only: Facet | None) -> Facets:
+        if only not in (None, "text_to_speech"):
+            return Facets()
         if missing := [name for name in ("onnx", "piper") if find_spec(name) is None]:
             raise SetupError(
                 f"Piper voices need an extra (missing: {', '.join(missing)}). "
