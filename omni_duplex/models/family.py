@@ -57,4 +57,4 @@ class Family(ABC):
 
     @abstractmethod
     def load(self, options: ModelOptions, resources: Resources, only: Facet | None) -> Facets:
-        """Load and warm up, or raise `SetupError`. With `only`, the other facets are not used."""
+        """Load and warm up, or raise `SetupError`. With `only`, other facets may be left out."""

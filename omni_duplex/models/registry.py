@@ -71,7 +71,8 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
 def load_part(options: ModelOptions, model: str, facet: Facet, resources: Resources) -> Facets:
     """Another model, on the same engine, of which one facet is wanted."""
     options = part_options(options, model)
-    return _load_facets(find_family(options), options, resources, facet)
+    facets = _load_facets(find_family(options), options, resources, facet)
+    return Facets(**{facet: getattr(facets, facet)})  # its other facets are not the whole's
 
 
 def part_options(options: ModelOptions, model: str) -> ModelOptions:
