@@ -5,8 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from omni_duplex.core.errors import SetupError
 
@@ -24,15 +29,25 @@ def fetch(name_or_folder: str, patterns: Sequence[str], revision: str | None = N
         return Path(
             snapshot_download(name_or_folder, revision=revision, allow_patterns=list(patterns))
         )
-    except GatedRepoError as error:
-        raise SetupError(
-            f"{name_or_folder} is gated. Accept its terms on Hugging Face, and then run "
-            "'hf auth login' or set HF_TOKEN."
-        ) from error
     except Exception as error:  # the hub client's own errors, its HTTP library's and the disk's
-        raise SetupError(
-            f"{name_or_folder!r} is not a folder, and fetching it from Hugging Face failed: {error}"
-        ) from error
+        raise SetupError(_explain(error, name_or_folder, revision)) from error
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    log_in = "run 'hf auth login' or set HF_TOKEN"
+    match error:
+        case GatedRepoError():
+            return f"{name} is gated. Accept its terms on Hugging Face, and then {log_in}."
+        case RevisionNotFoundError():
+            return f"{name} has no branch, tag or commit named {revision!r}."
+        case RepositoryNotFoundError():
+            return f"{name!r} is not a folder, nor on Hugging Face. If it is private, {log_in}."
+        case LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return (
+                f"{name!r} is not a folder, and HF_HUB_OFFLINE is set but the cache lacks files of "
+                f"its revision {revision or 'main'}. Run 'omni-duplex download' online first."
+            )
+    return f"{name!r} is not a folder, and fetching it from Hugging Face failed: {error}"
 
 
 def require(path: Path) -> Path:

@@ -1,29 +1,49 @@
 """The ASGI app. It owns no process state, so any ASGI host can run it."""
 
 import time
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
 
+from omni_duplex import __version__
 from omni_duplex.core.errors import Refused
+from omni_duplex.core.model import Capabilities
 from omni_duplex.entrypoints import realtime, speech
 from omni_duplex.entrypoints.errors import handle_errors
 from omni_duplex.entrypoints.guards import Access, Guards
+from omni_duplex.entrypoints.openapi import DESCRIPTION, v1_route
 from omni_duplex.entrypoints.realtime.session_manager import SessionManager
 from omni_duplex.entrypoints.service import Service
 
 _PLAYGROUND = Path(__file__).parent / "playground"
 
 
+class Health(BaseModel):
+    status: Literal["ready", "loading", "draining", "failed"]
+
+
+class ServedModel(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "omni-duplex"
+    capabilities: Capabilities
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ServedModel]
+
+
 def create_app(service: Service, access: Access | None = None) -> FastAPI:
     """The host loads the model before, and awaits `service.drain()` and closes the model after."""
     access = access or Access()
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(title="omni-duplex", version=__version__, description=DESCRIPTION, redoc_url=None)
     handle_errors(app, service.metrics)
     app.add_middleware(Guards, service=service, access=access)
     if access.allowed_origins:
@@ -36,35 +56,30 @@ def create_app(service: Service, access: Access | None = None) -> FastAPI:
     app.include_router(realtime.router(SessionManager(service)))
     app.include_router(speech.router(service))
     app.include_router(_status_router(service))
-    app.include_router(_playground_router())
+    app.include_router(_playground_router(), include_in_schema=False)
     return app
 
 
 def _status_router(service: Service) -> APIRouter:
     router = APIRouter()
     model = service.model
-    entry = {
-        "id": model.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "omni-duplex",
-        "capabilities": asdict(model.capabilities),
-    }
+    entry = ServedModel(id=model.name, created=int(time.time()), capabilities=model.capabilities)
 
-    @router.get("/health")
-    async def health() -> Response:
-        return JSONResponse({"status": service.status}, 200 if service.status == "ready" else 503)
+    @router.get("/health", responses={503: {"model": Health, "description": "Not ready"}})
+    async def health(response: Response) -> Health:
+        response.status_code = 200 if service.status == "ready" else 503
+        return Health(status=service.status)
 
-    @router.get("/metrics")
+    @router.get("/metrics", response_class=PlainTextResponse, summary="Prometheus metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @router.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [entry]}
+    @router.get("/v1/models", **v1_route())
+    async def models() -> ModelList:
+        return ModelList(data=[entry])
 
-    @router.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> dict[str, Any]:
+    @router.get("/v1/models/{name:path}", **v1_route())
+    async def one_model(name: str) -> ServedModel:
         if name != model.name:
             raise Refused("model_not_found", f"This server has only {model.name!r}.", "model")
         return entry

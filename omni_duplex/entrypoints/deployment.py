@@ -19,6 +19,7 @@ FILE_VERSION = "1"
 _ENVIRONMENT = {"api_key": "OMNI_DUPLEX_API_KEY", "llm_api_key": "OMNI_DUPLEX_LLM_API_KEY"}
 _VLLM_OMNI_KEYS = frozenset({"stages", "stage_args", "base_config", "pipeline", "duplex_session"})
 _LIMIT_NAMES = [field.name for field in fields(Limits)]
+_MODEL_NAMES = {field.name for field in fields(ModelOptions)}
 
 
 def _words(value: object) -> object:
@@ -34,7 +35,10 @@ class Deployment(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_min_length=1)
 
-    model: str = Field(ModelOptions.model, description="cascade, or a MiniCPM-o hub id or folder")
+    model: str = Field(
+        ModelOptions.model, description="cascade, a Piper voice, or a model's hub id or folder"
+    )
+    revision: str | None = Field(None, description="the model's branch, tag or commit on the hub")
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
     api_key: str | None = Field(
@@ -78,8 +82,11 @@ class Deployment(BaseModel):
     llm_command: Annotated[tuple[str, ...] | None, BeforeValidator(_words)] = Field(
         None, description="cascade: a command to start and supervise, which serves --llm-url"
     )
-    stt: str | None = Field(None, description="Whisper model for input transcripts")
-    tts: str | None = Field(None, description="cascade: Piper voice")
+    stt: str | None = Field(None, description="speech-to-text model, such as a Whisper")
+    tts: str | None = Field(None, description="cascade: text-to-speech model or Piper voice")
+    family_options: dict[str, Any] = Field(
+        {}, repr=False, description="an option of the model's own family; can be repeated"
+    )
 
     limits: Limits = Limits()
 
@@ -91,6 +98,13 @@ class Deployment(BaseModel):
                 raise ValueError(f"{origin!r} needs its scheme, as in https://{origin}")
         return tuple(origin.lower().rstrip("/") for origin in origins)
 
+    @field_validator("family_options")
+    @classmethod
+    def _without_flags(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in _MODEL_NAMES.intersection(options):
+            raise ValueError(f"{name} has a flag and a key of its own; use that")
+        return options
+
     @field_validator("limits")
     @classmethod
     def _positive(cls, limits: Limits) -> Limits:
@@ -101,8 +115,7 @@ class Deployment(BaseModel):
 
     @property
     def model_options(self) -> ModelOptions:
-        names = {field.name for field in fields(ModelOptions)}
-        return ModelOptions(**{name: value for name, value in self if name in names})
+        return ModelOptions(**{name: value for name, value in self if name in _MODEL_NAMES})
 
 
 def load_deployment(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Deployment:
@@ -110,10 +123,25 @@ def load_deployment(file: Path | None = None, flags: Mapping[str, Any] | None = 
     flags = flags or {}
     values = _read(file) if file else {}
     values |= {name: key for name, var in _ENVIRONMENT.items() if (key := os.environ.get(var))}
-    values |= {name: value for name, value in flags.items() if name in Deployment.model_fields}
+    given = {name: value for name, value in flags.items() if name in Deployment.model_fields}
     limit_flags = {name: value for name, value in flags.items() if name in _LIMIT_NAMES}
-    if isinstance(limits := values.get("limits", {}), dict):
-        values["limits"] = limits | limit_flags
+    given["limits"] = given.get("limits", {}) | limit_flags
+    for name in ("limits", "family_options"):  # flags change these key by key
+        changes = given.pop(name, {})
+        if isinstance(values.setdefault(name, {}), dict):
+            values[name] |= changes
+    return _validate(values | given, file, flags)
+
+
+def model_options_of(keywords: Mapping[str, Any]) -> ModelOptions:
+    """From Python's keyword arguments. Those that no flag has are the family's own."""
+    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keywords.items()}
+    values = {name: given.pop(name) for name in _MODEL_NAMES.intersection(given)}
+    values["family_options"] = {**values.get("family_options", {}), **given}
+    return _validate(values, None, {}).model_options
+
+
+def _validate(values: dict[str, Any], file: Path | None, flags: Mapping[str, Any]) -> Deployment:
     try:
         return Deployment.model_validate(values)
     except ValidationError as error:
@@ -128,7 +156,7 @@ def _explain(fault: Mapping[str, Any], file: Path | None, flags: Mapping[str, An
         near = difflib.get_close_matches(".".join(keys), known, n=1)
         return f"{file}: unknown key {'.'.join(keys)!r}." + "".join(f" Is it {k}?" for k in near)
     reason = fault["msg"].removeprefix("Value error, ")
-    if keys[-1] in flags:
+    if keys[-1] in flags and keys[-1] != "family_options":
         return f"--{keys[-1].replace('_', '-')}: {reason}."
     return f"{f'{file}: ' if file else ''}{'.'.join(keys)}: {reason}."
 

@@ -43,7 +43,6 @@ SERVE_SCRIPTED = """
 import sys
 from omni_duplex.entrypoints.cli import main, serve
 from tests.support.scripted import ScriptedModel
-serve.import_torch = lambda: None
 serve.load_model = lambda options: ScriptedModel()
 sys.exit(main(["serve", "--port", "0", "--api-key", "sk-private", "--log-level", "debug"]))
 """
@@ -143,10 +142,32 @@ def test_trust_remote_code_is_accepted_and_changes_nothing(monkeypatch):
         loaded.append(options)
         raise SetupError("Far enough.")
 
-    monkeypatch.setattr("omni_duplex.entrypoints.cli.serve.import_torch", lambda: None)
     monkeypatch.setattr("omni_duplex.entrypoints.cli.serve.load_model", load_model)
     main(["serve", "some/model", "--trust-remote-code", "--port", "0"])
     assert loaded == [ModelOptions("some/model")]
+
+
+def test_family_options_are_merged_key_by_key_and_checked_by_the_family(file, monkeypatch, capsys):
+    file.write_text("version: 1\nrevision: 1.10\nfamily_options: {beam-size: 2, style: calm}")
+    loaded = []
+
+    def load_model(options):
+        loaded.append(options)
+        raise SetupError("Far enough.")
+
+    serve = ["serve", "--deploy-config", str(file), "--port", "0", "--family-option"]
+    with monkeypatch.context() as patch:
+        patch.setattr("omni_duplex.entrypoints.cli.serve.load_model", load_model)
+        main([*serve, "beam-size=4", "--family-option", "rule=a=b"])
+    own = {"beam_size": "4", "style": "calm", "rule": "a=b"}
+    assert loaded == [ModelOptions(revision="1.10", family_options=own)]
+    assert main([*serve, "style=loud"]) == 1
+    assert "The option beam_size: cascade has only these: stt" in capsys.readouterr().err
+    assert main([*serve, "stt=other"]) == 1  # it would silently beat --stt
+    assert "stt has a flag and a key of its own" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main([*serve, "style"])
+    assert "'style' is not KEY=VALUE" in capsys.readouterr().err
 
 
 def test_a_taken_port_is_reported_before_the_models_load(monkeypatch, capsys):
@@ -182,9 +203,9 @@ async def test_sigterm_closes_sessions_with_a_reason_and_exits_0():
 
 
 def test_speak_writes_a_file_and_checks_its_arguments_before_loading(tmp_path, monkeypatch, capsys):
-    loader = "omni_duplex.models.cascade.piper.load_piper"
-    monkeypatch.setattr(loader, lambda tts: ScriptedModel())
-    monkeypatch.setattr("omni_duplex.models.cascade.load_cascade", pytest.fail)  # only its voice
+    loader = "omni_duplex.models.piper.PiperFamily.load"
+    monkeypatch.setattr(loader, lambda *_: ScriptedModel().facets)
+    monkeypatch.setattr("omni_duplex.models.cascade.import_torch", pytest.fail)  # only its voice
     assert main(["speak", "Three short words", "-o", str(tmp_path / "out.wav")]) == 0
     with wave.open(str(tmp_path / "out.wav")) as audio:
         assert (audio.getframerate(), audio.getnframes()) == (24_000, 7200)

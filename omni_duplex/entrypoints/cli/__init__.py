@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from omni_duplex import __version__
 from omni_duplex.bench import cli as bench
 from omni_duplex.core.errors import Refused, SetupError
-from omni_duplex.entrypoints.cli import doctor, serve, speak
+from omni_duplex.entrypoints.cli import doctor, download, serve, speak, transcribe
 
 _INTERRUPTED = 130
 
@@ -18,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_command(commands)
     speak.add_command(commands)
+    transcribe.add_command(commands)
+    download.add_command(commands)
     doctor.add_command(commands)
     bench.add_commands(commands)
     arguments = parser.parse_args(argv)

@@ -1,6 +1,6 @@
 """Flags made from `Deployment`'s fields, so that a flag and its deploy-file key cannot differ."""
 
-from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
@@ -9,14 +9,24 @@ from typing import Literal, get_args, get_origin
 from omni_duplex.entrypoints.deployment import Deployment, load_deployment
 from omni_duplex.entrypoints.limits import Limits
 
+LOADING_FLAGS = ("revision", "load_format", "family_options")  # of every command that takes a model
+
+
+def add_model(parser: ArgumentParser) -> None:
+    meaning = _meaning("model")
+    parser.add_argument("model", nargs="?", default=SUPPRESS, metavar="MODEL", help=meaning)
+
 
 def add_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     """Values stay text until `deployment_of`, and a flag that is not given is absent."""
     parser.add_argument("--deploy-config", type=Path, metavar="FILE", help="a YAML deploy file")
     for name in names:
-        field = Deployment.model_fields[name]
-        meaning = f"{field.description}" + (f" (default: {field.default})" if field.default else "")
-        if field.annotation in (bool, bool | None):
+        field, meaning = Deployment.model_fields[name], _meaning(name)
+        if name == "family_options":
+            parser.add_argument(
+                "--family-option", action="append", type=_pair, metavar="KEY=VALUE", help=meaning
+            )
+        elif field.annotation in (bool, bool | None):
             parser.add_argument(
                 _flag(name), action=BooleanOptionalAction, default=SUPPRESS, help=meaning
             )
@@ -38,7 +48,20 @@ def add_limit_flags(parser: ArgumentParser) -> None:
 
 
 def deployment_of(arguments: Namespace) -> Deployment:
-    return load_deployment(arguments.deploy_config, vars(arguments))
+    flags = vars(arguments) | {"family_options": dict(arguments.family_option or ())}
+    return load_deployment(arguments.deploy_config, flags)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key.replace("-", "_"), value
+
+
+def _meaning(name: str) -> str:
+    field = Deployment.model_fields[name]
+    return f"{field.description}" + (f" (default: {field.default})" if field.default else "")
 
 
 def _flag(name: str) -> str:

@@ -8,7 +8,7 @@ import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
 from contextlib import closing
 
-from omni_duplex.entrypoints.cli.flags import add_flags, add_limit_flags, deployment_of
+from omni_duplex.entrypoints.cli.flags import add_flags, add_limit_flags, add_model, deployment_of
 from omni_duplex.entrypoints.collector import settle_collector
 from omni_duplex.entrypoints.deployment import Deployment
 from omni_duplex.models import load_model
@@ -19,13 +19,7 @@ logger = logging.getLogger(__name__)
 def add_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
     summary = "serve a model over the realtime and speech endpoints"
     parser = commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
-    parser.add_argument(
-        "model",
-        nargs="?",
-        default=SUPPRESS,
-        metavar="MODEL",
-        help="cascade (default), or a MiniCPM-o hub id or folder",
-    )
+    add_model(parser)
     add_flags(parser, (name for name in Deployment.model_fields if name not in ("model", "limits")))
     add_limit_flags(parser)
     # vllm-omni's commands pass this. It changes nothing, since a checkpoint's code is never run.

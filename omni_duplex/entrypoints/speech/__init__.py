@@ -1,19 +1,44 @@
 """The audio routes: speech over HTTP and a socket, transcription, and the list of voices."""
 
-from fastapi import APIRouter, Request, Response, WebSocket
+from typing import Any, get_args
 
+from fastapi import APIRouter, Request, Response, WebSocket
+from pydantic import BaseModel
+
+from omni_duplex.audio.encoders import FileFormat, media_type
+from omni_duplex.entrypoints.openapi import v1_route
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.http import answer_speech
 from omni_duplex.entrypoints.speech.names import OPENAI_VOICES
+from omni_duplex.entrypoints.speech.schemas import SpeechBody
 from omni_duplex.entrypoints.speech.stream import serve_stream
-from omni_duplex.entrypoints.speech.transcriptions import Transcriptions
+from omni_duplex.entrypoints.speech.transcriptions import Transcript, Transcriptions
+
+_TEXT = {"schema": {"type": "string"}}
+_SPEECH = {
+    "description": "Audio at 24 kHz. With `stream` or the `stream_format` `sse`, the events "
+    "`speech.audio.delta`, and then `speech.audio.done` or `speech.audio.error`",
+    "content": {media_type(each): {} for each in get_args(FileFormat)}
+    | {"text/event-stream": _TEXT},
+    "headers": {
+        "X-Speech-Finish-Reason": {"description": "Of a whole file: `stop` or `length`", **_TEXT},
+        "X-Voice-Cloned": {"description": "With `ref_audio`: `true` or `false`", **_TEXT},
+    },
+}
+
+
+class Voices(BaseModel):
+    voices: list[str]
+    uploaded_voices: list[str] = []
 
 
 def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1/audio")
-    routes.add_api_route("/transcriptions", Transcriptions(service).answer, methods=["POST"])
+    transcript = v1_route({"model": Transcript, "content": {"text/plain": _TEXT}})
+    transcribe = Transcriptions(service).answer
+    routes.post("/transcriptions", name="transcriptions", **transcript)(transcribe)
 
-    @routes.post("/speech")
+    @routes.post("/speech", response_class=Response, openapi_extra=_body(), **v1_route(_SPEECH))
     async def speech(request: Request) -> Response:
         return await answer_speech(service, request)
 
@@ -21,9 +46,20 @@ def router(service: Service) -> APIRouter:
     async def speech_stream(socket: WebSocket) -> None:
         await serve_stream(service, socket)
 
-    @routes.get("/voices")
-    async def voices() -> dict[str, list[str]]:
+    @routes.get("/voices", **v1_route())
+    async def voices() -> Voices:
         names = dict.fromkeys([*service.model.text_to_speech.voices, *OPENAI_VOICES])
-        return {"voices": list(names), "uploaded_voices": []}
+        return Voices(voices=list(names))
 
     return routes
+
+
+def _body() -> dict[str, Any]:
+    """The speech route parses its own body, so FastAPI cannot see it."""
+    schema = SpeechBody.model_json_schema()
+    fields = schema["properties"]
+    del fields["speaker_embedding"]  # named only to be refused
+    fields["voice"]["anyOf"].append({"type": "object", "properties": {"id": {"type": "string"}}})
+    fields["ref_audio"]["description"] = "A voice to clone, as a base64 `data:` URL"
+    content = {"schema": schema, "example": {"input": "Hello there.", "voice": "alloy"}}
+    return {"requestBody": {"required": True, "content": {"application/json": content}}}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse, PlainTextResponse
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from omni_duplex.audio.files import AudioTooLong
 from omni_duplex.core.errors import Refused
@@ -24,6 +24,12 @@ _MAX_LANGUAGES = 128
 _Language = Annotated[str, Field(max_length=64)]
 
 
+class Transcript(BaseModel):
+    text: str
+    duration: float | None = Field(None, description="In seconds; only in `verbose_json`")
+    language: str | None = Field(None, description="Only in `verbose_json`")
+
+
 class Transcriptions:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -40,7 +46,7 @@ class Transcriptions:
         ] = None,
         prompt: Annotated[str | None, Form(max_length=16_384)] = None,
         response_format: Annotated[Literal["json", "text", "verbose_json"], Form()] = "json",
-        stream: Annotated[bool, Form()] = False,
+        stream: Annotated[bool, Form(description="`true` is refused")] = False,
     ) -> Response:
         if stream:
             raise Refused("invalid_value", "Transcripts are not streamed; omit stream.", "stream")

@@ -1,0 +1,75 @@
+"""`/openapi.json` against what the routes really do."""
+
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from tests.support.scripted import ScriptedModel
+from tests.support.server import serve
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
+
+SPEECH, TRANSCRIPTIONS = "/v1/audio/speech", "/v1/audio/transcriptions"
+KEY = {"Authorization": "Bearer key"}
+UPLOAD = {"file": (Path(__file__).parents[1] / "fixtures/questions/capital.wav").read_bytes()}
+CALLS = {
+    "/health": [{}],
+    "/metrics": [{}],
+    "/v1/models": [{}],
+    "/v1/models/{name}": [{}],
+    "/v1/audio/voices": [{}],
+    SPEECH: [
+        {"json": {"input": "Hi.", **fields}}
+        for fields in ({}, {"response_format": "opus"}, {"stream_format": "sse"})
+    ],
+    TRANSCRIPTIONS: [
+        {"files": UPLOAD, "data": {"response_format": each}}
+        for each in ("json", "text", "verbose_json")
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def http():
+    with serve(ScriptedModel(), api_key="key") as served:
+        yield served.http
+
+
+@pytest.fixture(scope="module")
+def spec(http):
+    return http.get("/openapi.json").json()
+
+
+def test_it_lists_the_api_and_nothing_of_the_playground(http, spec):
+    assert spec["paths"].keys() == CALLS.keys()
+    assert "/v1/realtime" in spec["info"]["description"]
+    assert f"{SPEECH}/stream" in spec["info"]["description"]
+    assert "/openapi.json" in http.get("/docs").text
+
+
+@pytest.mark.parametrize("path", CALLS)
+def test_answers_and_refusals_are_as_described(http, spec, path):
+    ((method, operation),) = spec["paths"][path].items()
+    assert "422" not in operation["responses"]
+    for call in CALLS[path]:
+        for headers in (KEY, {}):
+            reply = http.request(method, path.format(name="scripted"), headers=headers, **call)
+            assert reply.status_code == (401 if "security" in operation and not headers else 200)
+            described = operation["responses"]["200" if reply.is_success else "4XX"]
+            media = described["content"][reply.headers["content-type"].split(";")[0]]
+            if "json" in reply.headers["content-type"]:
+                name = media["schema"]["$ref"].split("/")[-1]
+                schema = spec["components"]["schemas"][name] | {"additionalProperties": False}
+                jsonschema.validate(reply.json(), schema | {"components": spec["components"]})
+
+
+def test_the_speech_route_takes_what_its_schema_takes(http, spec):
+    body = spec["paths"][SPEECH]["post"]["requestBody"]["content"]["application/json"]
+    validator = jsonschema.Draft202012Validator(body["schema"])
+    good = [{}, {"voice": {"id": "bright"}}, {"speed": 4}, {"instructions": "Ignored."}]
+    bad = [{"input": None}, {"input": "a" * 4097}, {"speed": 5}, {"response_format": "ogg"}]
+    for fields in good + bad:
+        request = body["example"] | fields
+        assert validator.is_valid(request) == (fields in good)
+        assert http.post(SPEECH, json=request, headers=KEY).is_success == (fields in good)
