@@ -17,7 +17,7 @@ __all__ = ["Event", "Realtime", "ServerError", "SpeechStream"]
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _MAX_FRAME_BYTES = 64 << 20  # the speech stream sends a whole file in one frame
-_GOODBYE_TIMEOUT_S = 5
+_CLOSE_TIMEOUT_S = 5
 
 
 class ServerError(Exception):
@@ -136,7 +136,7 @@ class Realtime(_Socket):
                 yield self
             finally:
                 if duplex:
-                    await self._say_goodbye()
+                    await self._close_session()
 
     async def append_audio(self, audio: bytes, **hints: Any) -> None:
         """Send microphone audio in the session's input format."""
@@ -151,10 +151,10 @@ class Realtime(_Socket):
         await self.send("conversation.item.create", item=item)
         await self.send("response.create")
 
-    async def _say_goodbye(self) -> None:
-        """Wait for the server to end the session, so that its place is free on return."""
+    async def _close_session(self) -> None:
+        """Wait for the server to end the session, so that its slot is free on return."""
         with suppress(ServerError, TimeoutError):
-            async with asyncio.timeout(_GOODBYE_TIMEOUT_S):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self.send("session.close")
                 while (await self.receive()).type != "session.closed":
                     pass

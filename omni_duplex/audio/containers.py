@@ -1,4 +1,4 @@
-"""The frames of an audio file, decoded packet by packet so that a bad one costs only itself."""
+"""The frames of an audio file, decoded packet by packet so that a bad packet is skipped."""
 
 import io
 import re
@@ -13,7 +13,7 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import Samples
 
 _RATES_HZ = range(4_000, 384_001)
-_MAX_PACKET_S = 1  # a bad packet that claims more has a bad duration too
+_MAX_PACKET_S = 1  # a bad packet that claims a longer duration is not replaced by silence
 _MAX_READ_ERRORS = 100
 # These demuxers pass over damage without an error, which leaves a hole between or after packets.
 _RESYNCING = {"aac", "asf", "flac", "matroska,webm", "mpeg", "mpegts", "ogg"}

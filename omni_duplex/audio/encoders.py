@@ -38,7 +38,7 @@ def media_type(file_format: FileFormat) -> str:
 
 
 class _Pipe(io.BytesIO):
-    """FFmpeg will not go back to mend a header in this."""
+    """Not seekable, so FFmpeg does not rewrite the header at the end."""
 
     def seekable(self) -> bool:
         return False

@@ -13,7 +13,7 @@ from omni_duplex.core.pcm import Samples
 
 _MAX_CLIP_S = 3600
 
-CLIP_RATE_HZ = 16_000  # of the audio that the benchmarks send, and that their judge hears
+CLIP_RATE_HZ = 16_000  # of the audio that the benchmarks send, and that they transcribe
 
 
 def read_clip(path: Path, rate_hz: int = CLIP_RATE_HZ) -> Samples:

@@ -5,7 +5,7 @@ import pytest
 from omni_duplex.bench.duplex.command import search
 from omni_duplex.bench.duplex.load import Load
 from omni_duplex.bench.duplex.score import Goal, play, score
-from omni_duplex.bench.duplex.sessions import Delta, Trace, Unit
+from omni_duplex.bench.duplex.sessions import Delta, Trace
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -18,7 +18,7 @@ def one_turn(*latencies_s, started_at=100):
     for index, latency_s in enumerate(latencies_s):
         arrived_at = started_at + index + 1 + latency_s
         trace.deltas.append(Delta(index, "turn", arrived_at, 1 if index else 0.84))
-        trace.units.append(Unit(arrived_at, is_listen=False))
+        trace.unit_ends.append(arrived_at)
     return trace
 
 

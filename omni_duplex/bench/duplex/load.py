@@ -48,7 +48,7 @@ class Load:
         return 1000 // self.chunk_ms
 
     def script(self, session_index: int) -> dict[str, int]:
-        """Neighbours in time begin at neighbouring places in the cycle, so that turns spread."""
+        """Each session starts one unit later in the cycle than the last, so turns are staggered."""
         share = self.speaking_share
         speak_units = self.turn_units if share else 0
         listen_units = round(self.turn_units * (1 - share) / share) if share else 1
@@ -96,7 +96,7 @@ class Load:
         return read_clip(_SPEECH)[: _VOICE_S * CLIP_RATE_HZ]
 
     def _voice_url(self, variant: int) -> str:
-        """Each variant is the voice at a lower pitch and the same length: none can share state."""
+        """Each variant lowers the pitch and keeps the length, so the server caches it apart."""
         shifted = resample(self._voice, CLIP_RATE_HZ, CLIP_RATE_HZ + 20 * variant)
         return data_url(wav_file(shifted[: len(self._voice)], CLIP_RATE_HZ))
 

@@ -44,7 +44,7 @@ def score(traces: Sequence[Trace], load: Load, goal: Goal) -> Result:
     first_audio_by_second: dict[int, list[float]] = defaultdict(list)
     turns: list[list[Delta]] = []
     for trace in admitted:
-        unit_s += [unit.ended_at - trace.input_ended_at(i) for i, unit in enumerate(trace.units)]
+        unit_s += [end - trace.input_ended_at(i) for i, end in enumerate(trace.unit_ends)]
         for index, deltas in groupby(trace.deltas, lambda delta: delta.unit_index):
             first_audio_s.append(next(deltas).arrived_at - trace.input_ended_at(index))
             first_audio_by_second[index].append(first_audio_s[-1])
@@ -94,7 +94,7 @@ def _scripted_units(traces: Sequence[Trace], load: Load) -> int:
     for index, trace in enumerate(traces if load.scripted else ()):
         script = load.script(index)
         cycle = script["listen_units"] + script["speak_units"]
-        places = ((script["offset_units"] + unit) % cycle for unit in range(len(trace.units)))
+        places = ((script["offset_units"] + unit) % cycle for unit in range(len(trace.unit_ends)))
         count += sum(place >= script["listen_units"] for place in places)
     return count
 

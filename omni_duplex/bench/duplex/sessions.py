@@ -1,4 +1,4 @@
-"""Drives the sessions in real time and records what arrives when. It judges nothing."""
+"""Drives the sessions in real time and records what arrives when. `score` evaluates that."""
 
 import asyncio
 import time
@@ -25,12 +25,6 @@ class Delta:
     duration_s: float
 
 
-@dataclass(frozen=True)
-class Unit:
-    ended_at: float
-    is_listen: bool
-
-
 @dataclass
 class Trace:
     """One session's record, in time.monotonic()."""
@@ -38,19 +32,19 @@ class Trace:
     started_at: float = 0  # when its microphone opened
     refusal: str | None = None
     errors: list[str] = field(default_factory=list)
-    units: list[Unit] = field(default_factory=list)
+    unit_ends: list[float] = field(default_factory=list)
     deltas: list[Delta] = field(default_factory=list)
     send_lags_s: list[float] = field(default_factory=list)
 
     def input_ended_at(self, unit_index: int) -> float:
-        """When the unit's last sample was due, not when it was sent: lag counts against us."""
+        """When the unit's last sample was due, not when it was sent: send lag adds to latency."""
         return self.started_at + unit_index + 1
 
 
 async def run_sessions(target: Target, load: Load, count: int, progress: Progress) -> list[Trace]:
     """Open every session, then start their microphones evenly over one second."""
     traces = [Trace() for _ in range(count)]
-    frames = load.frames
+    frames = load.frames  # encoded before any session starts
     opening = asyncio.Semaphore(_OPENING_AT_ONCE)
     everyone = asyncio.Barrier(count)
     bar = progress.add_task(f"Opening {count} sessions", total=count)
@@ -83,16 +77,16 @@ async def run_sessions(target: Target, load: Load, count: int, progress: Progres
                 speaking = asyncio.create_task(_send(realtime, trace, load, frames, index))
                 try:
                     async with asyncio.timeout(load.duration_s + 1.2 + _DRAIN_S):
-                        while len(trace.units) < load.duration_s:
+                        while len(trace.unit_ends) < load.duration_s:
                             await _record_unit(realtime, trace)
                             progress.advance(bar)
                 except ServerError as error:
                     trace.errors.append(_describe(error))
                 except TimeoutError:
-                    pass  # the units that are missing tell it
+                    pass  # scored as missing units
                 finally:
                     speaking.cancel()
-            # Closing is work for the server too, so nobody leaves while others are measured.
+            # Closing is work for the server too, so no session closes while others are measured.
             await everyone.wait()
 
     async with asyncio.TaskGroup() as group:
@@ -117,19 +111,20 @@ async def _send(
 
 
 async def _record_unit(realtime: Realtime, trace: Trace) -> None:
+    index = len(trace.unit_ends)
     while (event := await realtime.receive()).type != "duplex.unit":
         if audio := event.audio:
             duration_s = len(audio) / 2 / OUTPUT_RATE_HZ
             response_id = event.data["response_id"]
-            trace.deltas.append(Delta(len(trace.units), response_id, event.received_at, duration_s))
+            trace.deltas.append(Delta(index, response_id, event.received_at, duration_s))
         try:
             event.raise_for_error()
         except ServerError as error:
             trace.errors.append(_describe(error))
-    if event.data["unit_index"] != len(trace.units):
-        message = f"Expected unit {len(trace.units)}, got {event.data['unit_index']}."
+    if event.data["unit_index"] != index:
+        message = f"Expected unit {index}, got {event.data['unit_index']}."
         raise ServerError("unit_out_of_order", message)
-    trace.units.append(Unit(event.received_at, event.data["is_listen"]))
+    trace.unit_ends.append(event.received_at)
 
 
 def _describe(error: ServerError) -> str:

@@ -82,7 +82,7 @@ def run(arguments: Namespace) -> int:
         timings=score.timings(groups, targets),
         targets=targets,
     )
-    write_result(result, arguments.output)  # so that a judge that cannot load loses no timings
+    write_result(result, arguments.output)  # keeps the timings if the judge fails to load
     if not arguments.no_wer:
         _judge(arguments, takes, targets)
         result["accuracy"] = score.accuracy(targets, arguments.whisper_model, arguments.max_wer)

@@ -1,6 +1,6 @@
 """Whisper as the judge, and word error rates by Seed-TTS's rules.
 
-It runs through transformers, so the server's own code never marks its own work.
+It runs through transformers, so the score does not depend on the server's own Whisper code.
 """
 
 import string
@@ -67,7 +67,7 @@ class Judge:
             raise BenchError(f"Cannot load the judge {name} on {device}: {failure}") from failure
 
     def transcribe(self, samples: Samples) -> str:
-        """16 kHz audio of any length: runaway speech must be heard to its end to count."""
+        """16 kHz audio of any length: runaway speech is transcribed whole, so its errors count."""
         is_long = len(samples) > _WINDOW_SAMPLES
         inputs = self._processor(
             samples,

@@ -15,7 +15,7 @@ from omni_duplex.bench.seed_tts.judge import word_errors, words
 from omni_duplex.core.pcm import Samples
 
 _MS = 1000
-# -60 dBFS. Whisper makes up words for silence, so it is not asked.
+# -60 dBFS. Whisper makes up words for silence, so quieter audio is not transcribed.
 _AUDIBLE_PEAK = 1e-3
 
 
