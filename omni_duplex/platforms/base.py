@@ -65,7 +65,7 @@ class Platform(ABC):
     def bind_thread(self) -> None:  # noqa: B027 - most devices need nothing
         """Called once on the thread that will own the device."""
 
-    def synchronize(self) -> None:  # noqa: B027 - the CPU is always in step
+    def synchronize(self) -> None:  # noqa: B027 - the CPU has no queue
         """Wait for queued work; raise if the device is lost."""
 
     def stage(self, array: NDArray[Any]) -> Tensor:

@@ -268,7 +268,7 @@ def _sampler_seeds(ops: Platform) -> None:
 
 
 def _graph_replay(ops: Platform) -> None:
-    """A replay attends with the lengths of now, not those of the capture."""
+    """A replay attends with the current lengths, not those at capture."""
     short, _ = _plan(ops, [1, 1], [3, 200], ops.page_size, True)
     long, slots = _plan(ops, [1, 1], [200, 150], ops.page_size, True)
     cache, queries = _cache(ops, short, ops.page_size, 2, 64), _random(ops, 3, 4, 64)

@@ -61,8 +61,8 @@ class CpuPlatform(Platform):
     name = "cpu"
     device = torch.device("cpu")
     default_dtype = torch.float32
-    max_batch_tokens = 128  # a batch takes long here, and nothing can overtake it
-    cache_memory_fraction = 0.5  # the machine is not ours alone
+    max_batch_tokens = 128  # a batch takes long here, and cannot be preempted
+    cache_memory_fraction = 0.5  # other processes need memory too
 
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
         super().__init__(dtype, graphs=False)

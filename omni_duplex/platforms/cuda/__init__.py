@@ -71,7 +71,7 @@ class CudaPlatform(TritonPlatform):
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.device)
-        torch.set_num_threads(1)  # host tensors are small, and waking a team takes longer
+        torch.set_num_threads(1)  # host tensors are small, and waking a thread pool is slower
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

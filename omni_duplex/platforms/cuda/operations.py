@@ -25,7 +25,7 @@ def _blocks(size: int, block: int) -> int:
 
 
 class TritonPlatform(Platform):
-    """Apart from the card, so that Triton's interpreter and compiler can run it without one."""
+    """Touches no CUDA device, so Triton's interpreter and compiler can run it without a card."""
 
     multiprocessors: int
 
@@ -37,28 +37,18 @@ class TritonPlatform(Platform):
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        return self._add_norm(x, residual, None, weight, None, epsilon)
+        return self.add_layer_norm(x, residual, weight, None, epsilon)
 
     def add_layer_norm(
         self,
         x: Tensor,
         residual: Tensor | None,
         weight: Tensor,
-        bias: Tensor,
+        bias: Tensor | None,
         epsilon: float,
         gate: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return self._add_norm(x, residual, gate, weight, bias, epsilon)
-
-    def _add_norm(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        gate: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        epsilon: float,
-    ) -> tuple[Tensor, Tensor]:
+        """One kernel does both norms: without `bias` it is RMSNorm."""
         x, channels = x.contiguous(), x.shape[-1]
         residual = None if residual is None else residual.contiguous()
         normed = torch.empty_like(x)
@@ -148,7 +138,7 @@ class TritonPlatform(Platform):
         lines = max(16 if is_wide or plan.max_queries * group <= 16 else 64, group)
         tiles = _blocks(plan.max_queries * group, lines)
 
-        # Few rows would leave most of the card idle, so their keys are shared out as well.
+        # Few rows would leave most of the card idle, so their keys are split across programs too.
         busy_programs = kv_heads * max(rows, _blocks(tokens * group, lines))
         splits = min(max(2 * self.multiprocessors // busy_programs, 1), _MAX_SPLITS)
         if table_width * page_size <= _SHORTEST_SPLIT_CONTEXT:

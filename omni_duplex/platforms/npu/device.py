@@ -25,7 +25,7 @@ def _generation(soc_version: int) -> str | None:
 
 
 class _Rerun:
-    """In place of a graph: calls the function again, with the lengths of now."""
+    """In place of a graph: calls the function again, with the current lengths."""
 
     def __init__(self, platform: "NpuPlatform", run: Callable[[], Sequence[Tensor]]) -> None:
         self._platform = platform

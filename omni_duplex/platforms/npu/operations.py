@@ -103,12 +103,12 @@ class VendorOperations(Platform):
         if self._falls_back(PAGED_ATTENTION, limits):
             return super().paged_attention(queries, cache, plan)
 
-        # A graph's shapes are fixed, so it has the spare row whether or not this batch needs it.
-        table, spare_row = plan.page_table, self.uses_graphs or sum(plan.host.queries) < tokens
-        if spare_row:
+        # A graph's shapes are fixed, so it has the padding row even if this batch needs none.
+        table, pad_row = plan.page_table, self.uses_graphs or sum(plan.host.queries) < tokens
+        if pad_row:
             table = functional.pad(table, (0, 0, 0, 1), value=SCRATCH_PAGE)
         # The operator also wants no more blocks read than the cache has, though rows share them.
-        blocks_read = sum(-(-length // _BLOCK) for length in plan.host.kv) + spare_row
+        blocks_read = sum(-(-length // _BLOCK) for length in plan.host.kv) + pad_row
         if page_size < _BLOCK or blocks_read > len(cache.keys):
             if not self.uses_graphs:
                 table = table[:, : max(-(-max(plan.host.kv) // page_size), 1)]
@@ -125,7 +125,7 @@ class VendorOperations(Platform):
             block_size=_BLOCK,
             atten_mask=self._causal_mask if is_masked else None,
             sparse_mode=_CAUSAL_FROM_THE_END if is_masked else 0,
-            **length_arguments(plan.host, tokens, spare_row=spare_row),
+            **length_arguments(plan.host, tokens, pad_row=pad_row),
         )[0]
         return output
 
