@@ -47,7 +47,7 @@ class Chat(Protocol):
         """Raise `Refused` if the instructions and tools leave no room for a conversation."""
 
     async def prepare(self, question: Question) -> None:
-        """Do ahead, at leisure, the work for a user turn that will follow `question`."""
+        """Prefill in the background for a user turn that will follow `question`."""
 
     def answer(self, question: Question, next_ticket: NextTicket) -> AsyncGenerator[Piece, None]:
         """Text and calls, then one `Finish`. Closing the generator stops the work."""

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
-from typing import TypeVar
+from dataclasses import replace
 
 from omni_duplex.core.errors import ResponseFailed
 from omni_duplex.core.priority import Priority, Ticket
@@ -25,25 +25,16 @@ from omni_duplex.models.cascade.template import ChatTemplate
 from omni_duplex.models.options import ModelOptions
 
 CPU_SESSIONS, ACCELERATOR_SESSIONS = 4, 32  # by default; speech is made on the CPU either way
-SESSIONS_PER_SPARE_CONTEXT = 8
-# Small models wander when hot and loop when cold.
-DEFAULT_DRAW = SamplingParams(temperature=0.3, top_k=40, top_p=0.9, repetition_penalty=1.1)
-
-_T = TypeVar("_T")
+SESSIONS_PER_EXTRA_CONTEXT = 8
+# Small models lose the thread at a high temperature, and repeat themselves at a low one.
+DEFAULT_SAMPLING = SamplingParams(temperature=0.3, top_k=40, top_p=0.9, repetition_penalty=1.1)
 
 
-def _or(chosen: _T | None, default: _T) -> _T:
-    return default if chosen is None else chosen
-
-
-def _draw(sampling: Sampling, has_tools: bool) -> SamplingParams:
-    return SamplingParams(
-        _or(sampling.temperature, DEFAULT_DRAW.temperature),
-        _or(sampling.top_k, DEFAULT_DRAW.top_k),
-        _or(sampling.top_p, DEFAULT_DRAW.top_p),
-        1 if has_tools else DEFAULT_DRAW.repetition_penalty,  # JSON has to repeat itself
-        sampling.seed,
-    )
+def _sampling_params(sampling: Sampling, has_tools: bool) -> SamplingParams:
+    names = "temperature", "top_k", "top_p", "seed"
+    chosen = {name: value for name in names if (value := getattr(sampling, name)) is not None}
+    penalty = 1 if has_tools else DEFAULT_SAMPLING.repetition_penalty  # JSON has to repeat itself
+    return replace(DEFAULT_SAMPLING, repetition_penalty=penalty, **chosen)
 
 
 class LocalChatModel:
@@ -57,13 +48,13 @@ class LocalChatModel:
             folder,
             scheduler,
             dummy=dummy,
-            max_sessions=sessions + -(-sessions // SESSIONS_PER_SPARE_CONTEXT),
+            max_sessions=sessions + -(-sessions // SESSIONS_PER_EXTRA_CONTEXT),
             max_context=options.max_context,
             memory_fraction=options.memory_fraction,
         )
         self.max_sessions = min(sessions, self.engine.max_sessions)
-        # For out-of-band responses, which must not take the place of a session yet to come.
-        self.spare_contexts = asyncio.Semaphore(self.engine.max_sessions - self.max_sessions)
+        # For out-of-band responses, which must not use up a later session's context.
+        self.extra_contexts = asyncio.Semaphore(self.engine.max_sessions - self.max_sessions)
         if dummy and not (folder / "tokenizer_config.json").exists():
             folder = fetch(DEFAULT_LLM, TEXT_FILES)
         self.template = ChatTemplate(folder, self.engine.max_context)
@@ -93,7 +84,7 @@ class LocalChat:
         variables = template_variables(question.settings)
         ids = await asyncio.to_thread(self._template.encode_ahead, prompt, variables)
         ids = ids[: self._model.engine.max_context]
-        # In small steps: a turn that arrives meanwhile waits for one at most, and keeps the rest.
+        # In small steps: a turn that arrives meanwhile waits for one step, and reuses the prefix.
         step = max(self._model.engine.scheduler.platform.max_batch_tokens // 4, 1)
         for end in range(step, len(ids) + step, step):
             async with self._context_lock:
@@ -110,12 +101,12 @@ class LocalChat:
         if variables and len(ids) >= self._model.engine.max_context:  # the window counts without
             raise ResponseFailed("chat_template_kwargs leave no room for a reply in --max-context.")
         reader = ReplyReader([tool.name for tool in settings.tools] if prompt.tools else [])
-        detokenizer = self._template.decoder()
-        draw = _draw(settings.sampling, bool(prompt.tools))
+        detokenize = self._template.detokenizer()
+        sampling = _sampling_params(settings.sampling, bool(prompt.tools))
         count, finished = 0, False
         async with (
             self._context_for(question) as context,
-            aclosing(context.generate(ids, draw, next_ticket)) as tokens,
+            aclosing(context.generate(ids, sampling, next_ticket)) as tokens,
         ):
             step = self._model.engine.scheduler.platform.max_batch_tokens
             for end in range(step, len(ids), step):
@@ -124,7 +115,7 @@ class LocalChat:
                 if finished := token in self._template.stop_ids:
                     break
                 count += 1
-                text, reply_start = reply_start + detokenizer.feed(token), ""
+                text, reply_start = reply_start + detokenize(token), ""
                 for piece in reader.feed(text):
                     yield piece
                 finished = settings.parallel_tool_calls is False and reader.has_whole_call
@@ -141,8 +132,8 @@ class LocalChat:
     @asynccontextmanager
     async def _context_for(self, question: Question) -> AsyncIterator[TextContext]:
         """An out-of-band response runs beside the conversation if it can, or else in turn."""
-        if question.out_of_band and not self._model.spare_contexts.locked():
-            async with self._model.spare_contexts:
+        if question.out_of_band and not self._model.extra_contexts.locked():
+            async with self._model.extra_contexts:
                 with closing(self._model.engine.open()) as context:
                     yield context
         else:

@@ -23,7 +23,7 @@ def slices(text: str) -> Iterator[str]:
 
 
 def forced_call_start(settings: Settings) -> str:
-    """The words put in the model's mouth so that it obeys `tool_choice`."""
+    """The prefix that the reply is made to begin with, so that it obeys `tool_choice`."""
     choice = settings.tool_choice
     if choice == "required" and len(settings.tools) == 1:
         choice = settings.tools[0]

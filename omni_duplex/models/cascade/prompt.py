@@ -18,7 +18,7 @@ DEFAULT_INSTRUCTIONS = (
     "short, plain sentences, without lists or Markdown."
 )
 # Stands before a greeting, since some chat templates insist that the user speaks first.
-GREETING_CUE = "(The conversation begins.)"
+GREETING_PROMPT = "(The conversation begins.)"
 # Shares of the prompt's room. Dropping many turns at once leaves the cached prefix valid for long.
 KEPT_SHARE = 0.5
 EARLY_SHARE = 0.85  # between turns, when nobody waits for the new prefix
@@ -74,7 +74,7 @@ def _prompt(settings: Settings, entries: Sequence[_Entry], calls_tools: bool) ->
         messages.insert(0, {"role": "system", "content": given or DEFAULT_INSTRUCTIONS})
     spoken = (index for index, each in enumerate(messages) if each["role"] != "system")
     if (first := next(spoken, None)) is not None and messages[first]["role"] == "assistant":
-        messages.insert(first, {"role": "user", "content": GREETING_CUE})
+        messages.insert(first, {"role": "user", "content": GREETING_PROMPT})
     merged = []
     for _, group in groupby(messages, key=lambda message: message["role"]):
         *earlier, last = group  # many templates insist that roles alternate
@@ -122,7 +122,7 @@ class Window:
         entries = _entries(question.items, self._calls_tools)
         pinned = list(takewhile(lambda entry: entry.messages[0]["role"] == "system", entries))
         turns = entries[len(pinned) :]
-        # A client may delete recent items or bring its own, so the newest is never held dropped.
+        # A client may delete recent items or bring its own, so the newest item is always kept.
         dropped = frozenset() if question.out_of_band else self._dropped
         kept = [entry for entry in turns[:-1] if entry.item not in dropped] + turns[-1:]
         if self._count(settings, pinned + kept) > self._room_tokens * (EARLY_SHARE if early else 1):

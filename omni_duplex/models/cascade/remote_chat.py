@@ -132,7 +132,7 @@ class RemoteChatModel:
         return cards[0]
 
     def _find_max_tokens_field(self, client: httpx.Client) -> str:
-        """The older name goes first: a server may ignore the newer one without a word."""
+        """The older name goes first: a server may ignore the newer one silently."""
         refusals = []
         for field in ("max_tokens", "max_completion_tokens"):
             if (reply := self._warm_up(client, {field: 1})).is_success:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
@@ -63,8 +63,10 @@ class ChatTemplate:
         at_least = len(json.dumps(vars(prompt), ensure_ascii=False)) // _MAX_CHARACTERS_PER_TOKEN
         return at_least if at_least > self._max_context else len(self.encode(prompt))
 
-    def decoder(self) -> "Detokenizer":
-        return Detokenizer(self._backend)
+    def detokenizer(self) -> Callable[[int], str]:
+        """One reply's ids to text. A character that spans tokens waits for its last byte."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token_id: stream.step(self._backend, token_id) or ""
 
     def _render(self, prompt: Prompt, variables: _Variables, mark_last: bool = False) -> str:
         messages = map_strings(list(map(_with_parsed_arguments, prompt.messages)), self._defuse)
@@ -91,17 +93,6 @@ class ChatTemplate:
     def _tokenize(self, text: str) -> list[int]:
         parts = (self._backend.encode(part, add_special_tokens=False) for part in text.split(_SEAM))
         return [id_ for part in parts for id_ in part.ids]
-
-
-class Detokenizer:
-    """Turns a reply's ids into text. A character that spans tokens waits for its last byte."""
-
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
-        self._stream = DecodeStream(skip_special_tokens=True)
-
-    def feed(self, token_id: int) -> str:
-        return self._stream.step(self._backend, token_id) or ""
 
 
 def _configured_stop_ids(folder: Path) -> list[int]:

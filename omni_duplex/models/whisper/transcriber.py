@@ -18,17 +18,11 @@ from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import Transcription, TurnDetection
 from omni_duplex.engine.scheduler import Scheduler
-from omni_duplex.models.whisper import RATE_HZ
+from omni_duplex.models.whisper import RATE_HZ, segments
 from omni_duplex.models.whisper.checkpoint import WhisperCheckpoint
 from omni_duplex.models.whisper.decoding import GreedyDecoder, Hypothesis
 from omni_duplex.models.whisper.network import Steps
-from omni_duplex.models.whisper.segments import (
-    FULL_WINDOW_S,
-    cut_segments,
-    find_speech,
-    pack_windows,
-    split_window,
-)
+from omni_duplex.models.whisper.segments import FULL_WINDOW_S
 from omni_duplex.runtime.vad import VoiceDetector
 
 MIN_WINDOW_S = 8  # below this, short phrases are misheard or repeated
@@ -63,11 +57,11 @@ class Transcriber:
     ) -> Recognition:
         languages = self._candidate_languages(options)
         threshold = (detection or TurnDetection()).threshold
-        speech = await find_speech(self._detector, samples, threshold)
+        speech = await segments.find_speech(self._detector, samples, threshold)
         is_turn = len(samples) <= FULL_WINDOW_S * RATE_HZ
         patience_s = TURN_PATIENCE_S if is_turn else RECORDING_PATIENCE_S
         hypotheses: list[Hypothesis] = []
-        for window in pack_windows(cut_segments(samples, speech)):
+        for window in segments.pack_windows(segments.cut_segments(samples, speech)):
             steps = self._decode_window(window, languages, options.prompt)
             hypotheses += await self._run(steps, ticket.until(time.monotonic() + patience_s))
         bytes_by_language: Counter[str] = Counter()
@@ -91,17 +85,17 @@ class Transcriber:
         return list(codes.values())
 
     def _decode_window(
-        self, segments: list[Samples], languages: Sequence[str], prompt: str | None
+        self, window: list[Samples], languages: Sequence[str], prompt: str | None
     ) -> Steps[list[Hypothesis]]:
-        samples = np.concatenate(segments)
+        samples = np.concatenate(window)
         fitting_s = -(-len(samples) // RATE_HZ) + WINDOW_MARGIN_S
         window_s = min(max(fitting_s, MIN_WINDOW_S), FULL_WINDOW_S)
         hypothesis = yield from self._decoder.decode(samples, window_s, languages, prompt)
-        # The detector heard speech here, so a window is not discarded whole on Whisper's word.
+        # The detector heard speech here, so a window that Whisper rates as noise is split first.
         needs_split = hypothesis.may_miscount or hypothesis.is_hallucinated
-        if needs_split and (halves := split_window(segments)):
+        if needs_split and (halves := segments.split_window(window)):
             if not hypothesis.is_hallucinated:
-                languages = [hypothesis.language]  # half the audio would tell it less well
+                languages = [hypothesis.language]  # detected more reliably on the whole window
             first = yield from self._decode_window(halves[0], languages, prompt)
             return first + (yield from self._decode_window(halves[1], languages, prompt))
         if window_s < FULL_WINDOW_S and not (hypothesis.is_reliable or hypothesis.is_hallucinated):

@@ -72,8 +72,8 @@ def test_what_is_prefilled_ahead_begins_the_next_prompt(template, window):
 
 
 def test_a_character_that_spans_tokens_comes_out_whole(template):
-    detokenizer = template.decoder()
-    pieces = [detokenizer.feed(each) for each in template._tokenizer.encode("Ça va 🦜 好")]
+    detokenize = template.detokenizer()
+    pieces = [detokenize(each) for each in template._tokenizer.encode("Ça va 🦜 好")]
     assert "".join(pieces) == "Ça va 🦜 好"
 
 
