@@ -14,6 +14,7 @@ from omni_duplex.models.minicpmo import CODE2WAV_FOLDER
 RATE_HZ = 16_000  # of the input
 UNIT_S = 1.0
 MEL_BINS = 80
+FRAMES_PER_CODE = 2  # of mel, for each speech code
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def load_stages(
 
 
 async def _count_real_time_sessions(stages: Stages, is_needed: bool) -> int:
-    """From the cost of a speaking unit alone and in a cohort. It also rehearses a cloned voice."""
+    """From the cost of a speaking unit alone and in a cohort. It also warms up voice cloning."""
     alone_s = await _time_speaking_unit(stages, 1)
     cohort = min(_TIMED_COHORT, stages.max_sessions)
     if not is_needed or cohort == 1 or alone_s > _BUSY_S:

@@ -5,14 +5,9 @@ from pathlib import Path
 
 import torch
 
+from omni_duplex.engine import weights
 from omni_duplex.engine.layers.decoder import Decoder, Vocabulary
-from omni_duplex.engine.weights import (
-    RandomWeights,
-    Source,
-    Weights,
-    open_safetensors,
-    open_state_dict,
-)
+from omni_duplex.engine.weights import RandomWeights, Source, Weights
 from omni_duplex.models.minicpmo import CODE2WAV_FOLDER
 from omni_duplex.models.minicpmo.config import Config
 from omni_duplex.models.minicpmo.nn.hift import Widths
@@ -22,7 +17,7 @@ from omni_duplex.models.minicpmo.stages.talker import Talker
 from omni_duplex.models.minicpmo.stages.vision import VisionStage
 from omni_duplex.platforms.base import Platform
 
-# The Talker is fed embeddings, never ids of its own, and is given no speaker.
+# The Talker takes embeddings, never ids of its own, and is given no speaker.
 UNUSED_PREFIXES = ("tts.model.embed_tokens.", "tts.projector_spk.")
 
 
@@ -44,13 +39,13 @@ def open_sources(folder: Path, platform: Platform, *, dummy: bool) -> Sources:
     vocoder_path, random = folder / CODE2WAV_FOLDER / "hift.pt", RandomWeights(platform.device)
     if dummy and not vocoder_path.exists():
         return Sources(random, random, random, Widths())
-    vocoder = open_state_dict(vocoder_path, _vocoder_name)
+    vocoder = weights.open_state_dict(vocoder_path, _vocoder_name)
     layers = "conv_pre", "f0_predictor.condnet.0"
     widths = Widths(*(len(vocoder.tensor(f"{layer}.bias")) for layer in layers))
     if dummy:
         return Sources(random, random, random, widths)
-    flow = open_state_dict(folder / CODE2WAV_FOLDER / "flow.pt")
-    return Sources(open_safetensors(folder), flow, vocoder, widths)
+    flow = weights.open_state_dict(folder / CODE2WAV_FOLDER / "flow.pt")
+    return Sources(weights.open_safetensors(folder), flow, vocoder, widths)
 
 
 class Networks:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from omni_duplex.core.errors import SetupError
 from omni_duplex.engine.cache.kv_cache import round_to_pages
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.memory.flow_cache import turn_slots
-from omni_duplex.models.minicpmo.nn.conformer import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.options import MiniCpmLoadOptions
 from omni_duplex.models.minicpmo.session.context import MIN_CONTEXT
 from omni_duplex.models.minicpmo.stages.voices import CODES_PER_S, MAX_VOICE_FRAMES, TYPICAL_VOICE_S
@@ -16,7 +16,7 @@ LONGEST_DERIVED_CONTEXT = 8192
 MOST_SESSIONS = 256
 SPEAKING_SHARE = 0.58  # of the sessions can speak at once: half, and a margin for chance
 _LEAST_SPEAKING_SHARE = 0.45  # when the operator fixes both the sessions and the context
-_RESIDENT_AUDIO_CACHES = 20  # a round's worth
+_RESIDENT_AUDIO_CACHES = 20  # enough for one scheduler round
 TTS_CONTEXT = 2048  # of the Thinker, for a passage to read
 TTS_TOKENS = 2 * TTS_CONTEXT  # the sessions have one such context, and background work one
 TALKER_TOKENS_PER_TURN = 256  # on average: a turn 8 s in

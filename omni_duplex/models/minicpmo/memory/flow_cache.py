@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from omni_duplex.engine.cache.kv_cache import Ints
-from omni_duplex.models.minicpmo.nn.conformer import FRAMES_PER_CODE, LOOK_AHEAD
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE
+from omni_duplex.models.minicpmo.nn.conformer import LOOK_AHEAD
 
 CHUNK_CODES = 25
 MAX_CHUNK_CODES = CHUNK_CODES + LOOK_AHEAD - 1  # a last chunk consumes all that is left

@@ -17,19 +17,15 @@ from typing import Any
 import numpy as np
 
 from omni_duplex.engine.cache.kv_cache import Ints, PageAllocator
-from omni_duplex.models.minicpmo.memory.capacity import (
-    SPEAKING_SHARE,
-    TALKER_TOKENS_PER_TURN,
-    TYPICAL_TURN_SLOTS,
-)
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE
+from omni_duplex.models.minicpmo.memory import capacity
 from omni_duplex.models.minicpmo.memory.flow_cache import FlowCache, turn_slots
-from omni_duplex.models.minicpmo.nn.conformer import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.stages.code2wav import StreamState
 from omni_duplex.models.minicpmo.stages.voices import VoicePrompt
 
 TALKER_STARTING_TOKENS = 128
 # A turn grows its Talker context only while this much stays free for others to start with.
-_TALKER_SPARE_TOKENS = 4 * TALKER_STARTING_TOKENS
+_TALKER_HEADROOM_TOKENS = 4 * TALKER_STARTING_TOKENS
 
 
 class Rank(IntEnum):
@@ -131,7 +127,7 @@ class SpeechMemory:
         missing = tokens - len(lease.talker_pages) * self._talker.page_size
         if missing <= 0:
             return True
-        while not self._talker.has_room(missing + _TALKER_SPARE_TOKENS):
+        while not self._talker.has_room(missing + _TALKER_HEADROOM_TOKENS):
             if not self._preempt_below(lease.rank):
                 return False
         lease.talker_pages = np.concatenate([lease.talker_pages, self._talker.take(missing)])
@@ -147,13 +143,14 @@ class SpeechMemory:
                 break
 
     def _preempt_below(self, rank: Rank) -> bool:
-        """End the newest of the least urgent leases, which has the least to work out again."""
+        """End the newest of the least urgent leases, which has the least to recompute."""
         lease = max(reversed(self._leases), key=lambda each: each.rank, default=None)
         if lease is None or lease.rank <= rank:
             return False
         self._end(lease)
         lease.preempted = True
-        # At once, or its step could share a batch with the next owner's. One under way ends first.
+        # Cancel now, or its queued step could share a batch with that of the pages' next owner.
+        # A step that is already running ends before the next one begins.
         if lease.user:
             lease.user.cancel()
         return True
@@ -167,14 +164,14 @@ class SpeechMemory:
     def _has_room_for(self, claim: _Claim) -> bool:
         slots, tokens = self._slots_for(claim.voice), claim.talker_tokens
         kept_voices: set[str | None] = {claim.voice.digest}
-        if claim.rank is not Rank.DUPLEX:  # or the next turn to grow would take it all back
-            tokens += _TALKER_SPARE_TOKENS + TALKER_TOKENS_PER_TURN
+        if claim.rank is not Rank.DUPLEX:  # else the next turn that grows would preempt it
+            tokens += _TALKER_HEADROOM_TOKENS + capacity.TALKER_TOKENS_PER_TURN
         background_turns = sum(lease.rank is Rank.BACKGROUND_TTS for lease in self._leases)
         if claim.rank is Rank.BACKGROUND_TTS and background_turns:
-            expected = math.ceil(SPEAKING_SHARE * len(self.sessions))
+            expected = math.ceil(capacity.SPEAKING_SHARE * len(self.sessions))
             yet_to_begin = max(expected - (len(self._leases) - background_turns), 0)
-            slots += yet_to_begin * TYPICAL_TURN_SLOTS
-            tokens += yet_to_begin * TALKER_TOKENS_PER_TURN
+            slots += yet_to_begin * capacity.TYPICAL_TURN_SLOTS
+            tokens += yet_to_begin * capacity.TALKER_TOKENS_PER_TURN
             kept_voices |= self._voices_of_sessions()
         slots -= self._idle_slots(kept_voices)
         return self._slots.has_room(slots) and self._talker.has_room(tokens)
@@ -200,7 +197,7 @@ class SpeechMemory:
         return turn_slots(frames) + (0 if voice.digest in self._voices else frames)
 
     def _voices_of_sessions(self) -> set[str | None]:
-        return {speaker.voice_digest for speaker in self.sessions}
+        return {session.voice_digest for session in self.sessions}
 
     def _idle_slots(self, kept_voices: set[str | None]) -> int:
         others = (each for digest, each in self._voices.items() if digest not in kept_voices)

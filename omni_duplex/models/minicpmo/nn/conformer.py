@@ -1,18 +1,16 @@
 """The flow's encoder: speech codes to one vector per mel frame, a chunk at a time."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from omni_duplex.engine.weights import Weights
-from omni_duplex.models.minicpmo.config import MEL_BINS, EncoderConfig, FlowConfig
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE, MEL_BINS, EncoderConfig, FlowConfig
 from omni_duplex.platforms.operands import SCRATCH_PAGE
 
 LOOK_AHEAD = 3  # codes
-FRAMES_PER_CODE = 2
 MAX_FRAMES = 1024  # the history and a chunk together
 
 
@@ -59,13 +57,6 @@ class _Layer:
         return x + self._down(functional.silu(self._up(normed)))
 
 
-class Tails(NamedTuple):
-    """The inputs that the causal convolutions carry from chunk to chunk."""
-
-    look_ahead: Tensor  # [B, 2, C]
-    upsampling: Tensor  # [B, 4, C]
-
-
 class Conformer:
     def __init__(self, weights: Weights, config: FlowConfig) -> None:
         sizes, encoder = config.code_encoder, weights / "encoder"
@@ -91,39 +82,41 @@ class Conformer:
         )
         self.layer_count = sizes.layers + config.mel_layers
 
-    def no_tails(self) -> Tails:
-        """For one row, without its batch dimension."""
-        return Tails(self._table.new_zeros(2, self.width), self._table.new_zeros(4, self.width))
+    def no_tails(self) -> tuple[Tensor, Tensor]:
+        """One row's `look_ahead` and `upsampling`, without the batch dimension."""
+        return self._table.new_zeros(2, self.width), self._table.new_zeros(4, self.width)
 
     def __call__(
         self,
+        caches: Sequence[Tensor],
         codes: Tensor,
         counts: Tensor,
-        tails: Tails,
-        caches: Sequence[Tensor],
+        look_ahead: Tensor,
+        upsampling: Tensor,
         code_slots: Tensor,
         mel_slots: Tensor,
-    ) -> tuple[Tensor, Tails]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Codes [B, T + 3] -> [B, 2T, bins], of which each row's first 2 * `counts` are real.
 
         A code of -1 is absent. The slots [B, history + T] and [B, 2 history + 2T] list each row's
-        history, padded on the left, then its chunk, padded on the right.
+        history, padded on the left, then its chunk, padded on the right. `look_ahead` [B, 2, C] and
+        `upsampling` [B, 4, C] are the causal convolutions' last inputs; the new ones are returned.
         """
-        new_tails = Tails(*map(torch.empty_like, tails))
+        new_tails = torch.empty_like(look_ahead), torch.empty_like(upsampling)
         x = self._enter(0, functional.embedding(codes.clamp(min=0), self._table))
         x = x * (codes >= 0)[..., None]
         frames = x.shape[1] - LOOK_AHEAD
         ahead = torch.cat([x[:, tap : tap + frames] for tap in range(LOOK_AHEAD + 1)], -1)
         ahead = functional.leaky_relu(self._look_ahead(ahead))
-        windows = self._ops.causal_windows(ahead, tails.look_ahead, counts, new_tails.look_ahead)
+        windows = self._ops.causal_windows(ahead, look_ahead, counts, new_tails[0])
         x = x[:, :frames] + self._look_back(windows)
         x = self._attend(self._code_layers, x, caches, code_slots)
 
         x, counts = x.repeat_interleave(FRAMES_PER_CODE, dim=1), counts * FRAMES_PER_CODE
-        windows = self._ops.causal_windows(x, tails.upsampling, counts, new_tails.upsampling)
+        windows = self._ops.causal_windows(x, upsampling, counts, new_tails[1])
         x = self._enter(1, self._upsample(windows))
         x = self._attend(self._mel_layers, x, caches[len(self._code_layers) :], mel_slots)
-        return self._to_mel(self._ops.add_layer_norm(x, None, *self._final_norm)[0]), new_tails
+        return self._to_mel(self._ops.add_layer_norm(x, None, *self._final_norm)[0]), *new_tails
 
     def _enter(self, half: int, x: Tensor) -> Tensor:
         linear, norm = self._entries[half]

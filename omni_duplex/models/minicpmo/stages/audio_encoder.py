@@ -14,14 +14,8 @@ from torch.nn import functional
 
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.priority import Priority, Ticket
-from omni_duplex.engine.cache.kv_cache import (
-    BatchShape,
-    CacheShape,
-    Ints,
-    PagePool,
-    Row,
-    round_to_pages,
-)
+from omni_duplex.engine.cache import kv_cache
+from omni_duplex.engine.cache.kv_cache import BatchShape, CacheShape, Ints, PagePool, Row
 from omni_duplex.engine.decoder_stage import copy_rows
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.scheduler import Scheduler, Stage
@@ -51,7 +45,7 @@ class AudioTower:
         self.cache_shape = CacheShape(
             audio.layers, audio.heads, width // audio.heads, weights.dtype
         )
-        # The authors empty the cache when a unit and two spare frames would fill the positions.
+        # The authors empty the cache when a unit and two extra frames would fill the positions.
         self.max_cached = (config.audio_positions - 3) // UNIT_FRAMES * UNIT_FRAMES
         self._pool_size = config.audio_pool
         self._conv1 = apm.convolution("conv1", MEL_BINS, width, 3)
@@ -107,7 +101,7 @@ class AudioStage(Stage[EncodeRequest, EncodeResult]):
         self.max_rows = min(sessions, 32)
         self.encoder = encoder
         page_size = encoder.platform.page_size
-        session_frames = round_to_pages(encoder.max_cached, page_size)
+        session_frames = kv_cache.round_to_pages(encoder.max_cached, page_size)
         frames = (resident + 1) * session_frames
         self.pool = PagePool(encoder.cache_shape, frames, encoder.platform, movable=movable)
         self._reference_pages = self.pool.take(encoder.max_cached)
@@ -189,12 +183,12 @@ class AudioStream:
         cut = np.concatenate([seen, seen[-2 : -2 - _SAMPLES_MIRRORED : -1]])
         asked_s = time.monotonic()
         async with self._cache(cached, UNIT_FRAMES, ticket.priority) as pages:
-            # If its round has left meanwhile, it takes the next.
+            # Add the wait for the pages to the deadline, so that it joins the next round.
             ticket = ticket.until(ticket.deadline_s + time.monotonic() - asked_s)
-            second = EncodeRequest(
+            request = EncodeRequest(
                 cut, self._unit_index, max(peaks, default=_NO_PEAK), pages, cached
             )
-            encoded = await scheduler.submit(self._stage, second, ticket)
+            encoded = await scheduler.submit(self._stage, request, ticket)
 
         self._before = samples[-_SAMPLES_BEFORE:]
         self._unit_index += 1

@@ -14,15 +14,9 @@ from omni_duplex.engine.cache.kv_cache import BatchMetadata, BatchShape, Ints
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.scheduler import Stage
 from omni_duplex.engine.weights import Weights
-from omni_duplex.models.minicpmo.config import MEL_BINS, FlowConfig
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE, MEL_BINS, FlowConfig
 from omni_duplex.models.minicpmo.memory.flow_cache import MAX_CHUNK_CODES, FlowCache
-from omni_duplex.models.minicpmo.nn.conformer import (
-    FRAMES_PER_CODE,
-    LOOK_AHEAD,
-    MAX_FRAMES,
-    Conformer,
-    Tails,
-)
+from omni_duplex.models.minicpmo.nn.conformer import LOOK_AHEAD, MAX_FRAMES, Conformer
 from omni_duplex.models.minicpmo.nn.dit import BRANCHES, DiT
 from omni_duplex.models.minicpmo.nn.hift import FRAME_SAMPLES, HiFT, Widths
 from omni_duplex.platforms.operands import SCRATCH_PAGE, AttentionPlan, LayerCache
@@ -151,7 +145,7 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
     def _flow(
         self, items: Sequence[Chunk], rows: int, width: int, history: int, known_mel: Tensor | None
     ) -> tuple[Tensor, StreamState]:
-        """Chunks padded to `width` codes -> mel [rows, 2 width, bins], and what they carry on."""
+        """Chunks padded to `width` codes -> mel [rows, 2 width, bins], and their new state."""
         each_row = [item.state for item in items] + [self._initial_state] * (rows - len(items))
         old = StreamState(*map(torch.stack, zip(*each_row, strict=True)))
         codes = np.full((rows, width + LOOK_AHEAD), -1, np.int32)
@@ -167,26 +161,14 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
         vectors, look_ahead, upsampling = self._graphs.run(
             self._encode, codes, counts, old.look_ahead, old.upsampling, code_slots, mel_slots
         )
-        metadata = _dit_layout(items, rows, width * FRAMES_PER_CODE)
+        metadata = _dit_metadata(items, rows, width * FRAMES_PER_CODE)
         mel, dit = self._graphs.run(
             self._solve, vectors, old.speaker, known_mel, counts, noise_starts, old.dit, metadata
         )
         return mel, old._replace(look_ahead=look_ahead, upsampling=upsampling, dit=dit)
 
-    def _encode(
-        self,
-        codes: Tensor,
-        counts: Tensor,
-        look_ahead: Tensor,
-        upsampling: Tensor,
-        code_slots: Tensor,
-        mel_slots: Tensor,
-    ) -> Sequence[Tensor]:
-        tails, caches = Tails(look_ahead, upsampling), self._conformer_caches
-        vectors, tails = self.networks.conformer(
-            codes, counts, tails, caches, code_slots, mel_slots
-        )
-        return vectors, *tails
+    def _encode(self, *operands: Tensor) -> Sequence[Tensor]:
+        return self.networks.conformer(self._conformer_caches, *operands)
 
     def _solve(
         self,
@@ -249,8 +231,8 @@ def _place(line: Ints, middle: int, before: Ints, after: Ints) -> None:
     line[middle : middle + len(after)] = after
 
 
-def _dit_layout(items: Sequence[Chunk], rows: int, frames: int) -> BatchMetadata:
-    """Frames past a chunk's end are asked about like the others, but cached nowhere."""
+def _dit_metadata(items: Sequence[Chunk], rows: int, frames: int) -> BatchMetadata:
+    """Frames past a chunk's end are queries like the others, but write to the scratch page."""
     rows *= BRANCHES
     metadata = BatchMetadata.empty(
         BatchShape(rows, rows * frames, frames, MAX_FRAMES), causal=False

@@ -90,7 +90,7 @@ class Stages:
             depth=3,
             sample=TwoDraws(platform, tokens, config.vocabulary),
         )
-        # Background work is throttled and may hold a lock for seconds, so it never shares one.
+        # Background work is throttled and may hold a lock for seconds, so it has its own context.
         self.tts_contexts = {
             each: TtsContext(self.thinker.pool.take(TTS_CONTEXT)) for each in Priority
         }

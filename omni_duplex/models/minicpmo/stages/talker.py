@@ -46,17 +46,11 @@ class Talker:
         self.platform = weights.platform
         self.decoder = Decoder(tts / "model", talker.decoder)
         self.end_code = talker.codes - 1
-        self.audio_bos, self.text_eos = (
-            TalkerInput(talker.audio_bos_id),
-            TalkerInput(talker.text_eos_id),
-        )
+        self.audio_bos = TalkerInput(talker.audio_bos_id)
+        self.text_eos = TalkerInput(talker.text_eos_id)
         self._config = talker
-        self._table = torch.cat(
-            [
-                tts.get("emb_text.weight", talker.text_tokens, width),
-                tts.get("emb_code.0.weight", talker.codes, width),
-            ]
-        )
+        text_table = tts.get("emb_text.weight", talker.text_tokens, width)
+        self._table = torch.cat([text_table, tts.get("emb_code.0.weight", talker.codes, width)])
         self._project1 = tts.linear(config.thinker.width, {"projector_semantic.linear1": width})
         self._project2 = tts.linear(width, {"projector_semantic.linear2": width})
         head = (tts / "head_code.0").weight_normed(talker.codes, width)
@@ -106,7 +100,7 @@ class Talker:
 
 @dataclass(frozen=True)
 class TalkerRequest:
-    """Feed `inputs`, then draw. Every draw but the last is fed too, so `pages` must hold them."""
+    """Prefill `inputs`, then sample. `pages` must also hold every sampled code but the last."""
 
     pages: Ints
     cached_len: int
@@ -136,7 +130,7 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
     def run(self, items: Sequence[TalkerRequest]) -> Sequence[list[int]]:
         rows, count = self._graphs.pad(len(items)), len(items)
         ends = np.array([item.cached_len + len(item.inputs) for item in items], np.int32)
-        context = self._graphs.pad(int(ends.max()) + DRAWS, self._contexts)
+        width = self.pool.pages_for(self._graphs.pad(int(ends.max()) + DRAWS, self._contexts))
         recent = np.full((rows, REPETITION_WINDOW), self.talker.end_code)
         for row, item in enumerate(items):
             if history := item.history[-REPETITION_WINDOW:]:
@@ -149,14 +143,12 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         inputs = self._graphs.pad(
             max(sum(len(item.inputs) for item in items), rows), _INPUT_BUCKETS
         )
-        hidden = self._prefill(items, BatchShape(rows, inputs, inputs, self._width(context)))
+        hidden = self._prefill(items, BatchShape(rows, inputs, inputs, width))
         first = (hidden, self._platform.upload(recent), steps, limits, filters)
         drawn = [self._graphs.run(self._draw, *first)[0]]
 
-        fed = [Row(item.pages, int(end), 1) for item, end in zip(items, ends, strict=True)]
-        metadata = self.pool.batch_metadata(
-            fed, BatchShape(rows, rows, 1, self._width(context)), causal=True
-        )
+        last = [Row(item.pages, int(end), 1) for item, end in zip(items, ends, strict=True)]
+        metadata = self.pool.batch_metadata(last, BatchShape(rows, rows, 1, width), causal=True)
         for _ in range(1, DRAWS):
             steps[3] += _KEY_STRIDE
             limits -= 1
@@ -166,8 +158,8 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         return codes
 
     def warm_up(self) -> None:
-        """Captures what duplex turns and reading use at the start; longer turns on first use."""
-        width = self._width(self._contexts[0])
+        """Captures what turns and text to speech use at the start; longer turns on first use."""
+        width = self.pool.pages_for(self._contexts[0])
         for rows in self._graphs.sizes_to_warm(self.max_rows):
             for inputs in self._graphs.sizes_to_warm(max(16 * rows, 32), _INPUT_BUCKETS):
                 if inputs >= rows:
@@ -178,9 +170,6 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
                 options = pack_steps([], rows), np.zeros((2, rows), np.int32), filters
                 self._graphs.run(self._draw, hidden, recent, *options)
                 self._graphs.run(self._step, recent, metadata, *options)
-
-    def _width(self, context: int) -> int:
-        return self.pool.pages_for(context)
 
     def _advanced(self, metadata: BatchMetadata, count: int) -> BatchMetadata:
         """The same rows, one position on."""
@@ -199,9 +188,9 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         hidden = look_up(self._platform, self.talker.no_hidden, states, shape.tokens)
         rows = [Row(item.pages, item.cached_len, len(item.inputs)) for item in items]
         metadata = self.pool.batch_metadata(rows, shape, causal=True)
-        return self._graphs.run(self._feed_inputs, table, hidden, metadata)[0]
+        return self._graphs.run(self._forward, table, hidden, metadata)[0]
 
-    def _feed_inputs(self, table: Tensor, hidden: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
+    def _forward(self, table: Tensor, hidden: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
         x = self.talker.embed_inputs(table[0], table[1], hidden)
         last = (plan.query_starts[1:] - 1).clamp(min=0)
         return [self.talker.decoder(x, self.pool.layers, plan).index_select(0, last)]

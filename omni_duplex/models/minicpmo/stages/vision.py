@@ -1,4 +1,4 @@
-"""Tiles to Thinker embeddings: SigLIP, then a resampler that asks it 64 learned questions."""
+"""Tiles to Thinker embeddings: SigLIP, then a resampler that attends with 64 learned queries."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -24,7 +24,7 @@ class _Resampler:
         projections = weights.get("attn.in_proj_weight", 3 * width, width).chunk(3)
         biases = weights.get("attn.in_proj_bias", 3 * width).chunk(3)
         self._to_query, self._to_key, self._to_value = map(ops.linear, projections, biases)
-        self._questions = weights.get("query", queries, width)
+        self._queries = weights.get("query", queries, width)
         self._widen = weights.linear(inputs, {"kv_proj": width}, False)
         self._query_norm, self._input_norm, self._output_norm = (
             weights.norm(name, width, 1e-6) for name in ("ln_q", "ln_kv", "ln_post")
@@ -35,8 +35,8 @@ class _Resampler:
     def __call__(self, x: Tensor, rows: int, columns: int) -> Tensor:
         """Patches [B, rows * columns, C] -> [B, queries, width]."""
         x = self._ops.add_layer_norm(self._widen(x), None, *self._input_norm)[0]
-        questions = self._ops.add_layer_norm(self._questions, None, *self._query_norm)[0]
-        queries = self._to_query(questions).expand(len(x), -1, -1)
+        normed = self._ops.add_layer_norm(self._queries, None, *self._query_norm)[0]
+        queries = self._to_query(normed).expand(len(x), -1, -1)
         keys = self._to_key(x + _grid_sinusoids(rows, columns, x.shape[2], x.device).to(x.dtype))
         heads = (
             torch.unflatten(each, 2, (-1, _RESAMPLER_HEAD_SIZE))

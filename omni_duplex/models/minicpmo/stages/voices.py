@@ -24,9 +24,8 @@ from omni_duplex.engine.hub import require
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.engine.workers import Workers, usable_cores
 from omni_duplex.models.minicpmo import CODE2WAV_FOLDER
-from omni_duplex.models.minicpmo.config import RATE_HZ, FlowConfig
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE, RATE_HZ, FlowConfig
 from omni_duplex.models.minicpmo.nn import spectra
-from omni_duplex.models.minicpmo.nn.conformer import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.options import SessionOptions
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStage
 
