@@ -2,7 +2,7 @@
 
 import gc
 
-# A full collection of a full card's sessions takes about 0.1 s. They leave no cycles behind, so
+# At the session limit a full collection takes about 0.1 s. Sessions leave no cycles behind, so
 # it can wait until the process has gained 750,000 objects, instead of the usual 70,000.
 _THRESHOLDS = 5000, 2, 50
 

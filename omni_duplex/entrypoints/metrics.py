@@ -1,6 +1,7 @@
 """What `/metrics` exports. Each Service has its own registry, so a process can hold several."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
@@ -55,50 +56,32 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         registry.register(_ModelUsage(model))
         ProcessCollector(registry=registry)
-        self.sessions_active = Gauge(
-            "omni_duplex_sessions_active", "Connected realtime sessions.", registry=registry
+        gauge = partial(Gauge, namespace="omni_duplex", registry=registry)
+        counter = partial(Counter, namespace="omni_duplex", registry=registry)
+        latency = partial(
+            Histogram, namespace="omni_duplex", registry=registry, buckets=_LATENCY_BUCKETS_S
         )
-        self.sessions_parked = Gauge(
-            "omni_duplex_sessions_parked", "Dropped sessions awaiting a resume.", registry=registry
+        self.sessions_active = gauge("sessions_active", "Connected realtime sessions.")
+        self.sessions_parked = gauge("sessions_parked", "Dropped sessions awaiting a resume.")
+        self.speech_streams_active = gauge("speech_streams_active", "Open speech streams.")
+        self.http_requests_active = gauge(
+            "http_requests_active", "Speech and transcription requests running or queued."
         )
-        self.speech_streams_active = Gauge(
-            "omni_duplex_speech_streams_active", "Open speech streams.", registry=registry
+        self.sessions_closed = counter("sessions_closed", "Ended sessions.", ["reason"])
+        self.refusals = counter("refusals", "Refused requests and events.", ["code"])
+        self.reading_paused_seconds = counter(
+            "reading_paused_seconds", "Time for which sockets that sent too much were not read."
         )
-        self.http_requests_active = Gauge(
-            "omni_duplex_http_requests_active",
-            "Speech and transcription requests running or queued.",
-            registry=registry,
-        )
-        self.sessions_closed = Counter(
-            "omni_duplex_sessions_closed", "Ended sessions.", ["reason"], registry=registry
-        )
-        self.refusals = Counter(
-            "omni_duplex_refusals", "Refused requests and events.", ["code"], registry=registry
-        )
-        self.reading_paused_seconds = Counter(
-            "omni_duplex_reading_paused_seconds",
-            "Time for which sockets that sent too much were not read.",
-            registry=registry,
-        )
-        self.responses = Counter(
-            "omni_duplex_responses", "Ended realtime responses.", ["status"], registry=registry
-        )
-        self.first_audio_seconds = Histogram(
-            "omni_duplex_first_audio_seconds",
+        self.responses = counter("responses", "Ended realtime responses.", ["status"])
+        self.first_audio_seconds = latency(
+            "first_audio_seconds",
             "From a request or the creation of a response to its first audio.",
             ["route"],
-            buckets=_LATENCY_BUCKETS_S,
-            registry=registry,
         )
-        self.unit_seconds = Histogram(
-            "omni_duplex_unit_seconds",
-            "From the last input sample of a duplex model's frame to its end.",
-            buckets=_LATENCY_BUCKETS_S,
-            registry=registry,
+        self.unit_seconds = latency(
+            "unit_seconds", "From the last input sample of a duplex model's frame to its end."
         )
-        self.late_units = Counter(
-            "omni_duplex_late_units", "Frames that took longer than they last.", registry=registry
-        )
+        self.late_units = counter("late_units", "Frames that took longer than they last.")
 
     def count_unit(self, latency_s: float) -> None:
         self.unit_seconds.observe(latency_s)

@@ -1,4 +1,4 @@
-"""Work that ends as soon as something else does."""
+"""Races coroutines: the first to end cancels the others."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -30,6 +30,6 @@ async def _stop(tasks: list[asyncio.Task[_Result]]) -> None:
 
 
 async def client_left(receive: Receive) -> None:
-    """For a request whose body has been read."""
+    """Returns when the client disconnects. The request's body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass

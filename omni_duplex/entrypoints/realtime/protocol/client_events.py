@@ -14,17 +14,12 @@ from omni_duplex.core.model import Heard
 from omni_duplex.core.session import Session
 from omni_duplex.core.settings import ReadAloud, Settings
 from omni_duplex.entrypoints.errors import parse
-from omni_duplex.entrypoints.realtime.protocol import requests
+from omni_duplex.entrypoints.realtime.protocol import objects, requests
 from omni_duplex.entrypoints.realtime.protocol.audio import AudioDecoder, WireFormat, decode_audio
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
 from omni_duplex.entrypoints.realtime.protocol.items import read_frames, read_item
-from omni_duplex.entrypoints.realtime.protocol.objects import (
-    Json,
-    item_object,
-    session_object,
-    unmet_requests,
-)
+from omni_duplex.entrypoints.realtime.protocol.objects import Json
 from omni_duplex.entrypoints.realtime.protocol.server_events import ServerEvents
 from omni_duplex.entrypoints.realtime.transports.base import Transport
 from omni_duplex.runtime.images import measure_image
@@ -98,9 +93,9 @@ class ClientEvents:
 
     def describe(self, kind: str, **fields: object) -> None:
         """Send the whole session."""
-        session = session_object(self._session_id, self.config)
+        session = objects.session_object(self._session_id, self.config)
         self._send({"type": kind, "session": session, **fields})
-        for code, message in unmet_requests(self.config).items():
+        for code, message in objects.unmet_requests(self.config).items():
             if code not in self._logged_warnings:
                 self._logged_warnings.add(code)
                 logger.warning("%s: %s", self._session_id, message)
@@ -142,7 +137,7 @@ class ClientEvents:
     async def _commit(self, event: Json) -> None:
         responds = parse(requests.Commit, event).response_create
         self._flush_decoder()
-        # Detection stands in for the model's own decision here, and the commit has overtaken it.
+        # Voice detection would have started the response, but the commit ended the turn first.
         is_overtaken = self.config.leaves_turns_to_model and bool(self.config.turn_detection)
         self.tell(self._session.commit_audio(answer_if_words=responds is None and is_overtaken))
         if responds:
@@ -169,7 +164,7 @@ class ClientEvents:
 
     async def _retrieve_item(self, event: Json) -> None:
         item = self._session.retrieve_item(parse(requests.ItemRequest, event).item_id)
-        body = item_object(item, self.config.dialect)
+        body = objects.item_object(item, self.config.dialect)
         self._send({"type": "conversation.item.retrieved", "item": body})
 
     async def _delete_item(self, event: Json) -> None:

@@ -6,17 +6,10 @@ from typing import Any, TypeAlias
 from omni_duplex.core.events import Response, ResponseDone
 from omni_duplex.core.items import FunctionCall, FunctionOutput, Item, Message
 from omni_duplex.core.outputs import Ended, Ending
+from omni_duplex.entrypoints.realtime.protocol import dialect as tables
 from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
 from omni_duplex.entrypoints.realtime.protocol.config import Config
-from omni_duplex.entrypoints.realtime.protocol.dialect import (
-    COMMON,
-    DUPLEX_ONLY,
-    EXTRA_BODY,
-    FLAT,
-    NESTED,
-    Dialect,
-    Places,
-)
+from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect, Places
 from omni_duplex.entrypoints.realtime.protocol.options import MEDIA_TYPES
 
 Json: TypeAlias = dict[str, Any]
@@ -46,18 +39,18 @@ def session_object(session_id: str, config: Config) -> Json:
         values["turn_detection"] = detection.model_dump(exclude=unused)
 
     session: Json = {"object": "realtime.session", "id": session_id}
-    _place(session, values, COMMON)
+    _place(session, values, tables.COMMON)
     if config.dialect is Dialect.GA:
-        _place(session, values, NESTED)
+        _place(session, values, tables.NESTED)
     else:
-        _place(session, values, FLAT)
+        _place(session, values, tables.FLAT)
         session["temperature"] = values["temperature"]
     if config.dialect is Dialect.DUPLEX:
         values["input_rate_hz"] = session["sample_rate_hz"] = config.input_format.rate_hz
         values["output_rate_hz"] = config.output_format.rate_hz
         values["idle_timeout_s"] = config.idle_timeout_s
         values["overlap_policy"] = config.overlap_policy
-        _place(session, values, {**DUPLEX_ONLY, **EXTRA_BODY, **config.model_places})
+        _place(session, values, {**tables.DUPLEX_ONLY, **tables.EXTRA_BODY, **config.model_places})
         session |= {"type": "realtime", "capabilities": asdict(capabilities)}
     if warnings := unmet_requests(config):
         session["warnings"] = [{"code": code, "message": text} for code, text in warnings.items()]
@@ -92,7 +85,7 @@ def response_object(
         "output": [],
         "usage": None,
     }
-    places = NESTED if config.dialect is Dialect.GA else FLAT
+    places = tables.NESTED if config.dialect is Dialect.GA else tables.FLAT
     _place(body, values, {name: places[name] for name in ("modalities", "output_format", "voice")})
     if done:
         body["status"] = STATUS_BY_ENDING[done.outcome.ending]

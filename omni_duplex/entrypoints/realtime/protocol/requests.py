@@ -6,12 +6,7 @@ from pydantic import Field
 
 from omni_duplex.core.schema import Name, Schema
 from omni_duplex.entrypoints.limits import MIB
-from omni_duplex.entrypoints.realtime.protocol.options import (
-    NamedFormat,
-    RateHz,
-    SliceCounts,
-    Text,
-)
+from omni_duplex.entrypoints.realtime.protocol import options
 
 _Id: TypeAlias = Annotated[Name, Field(min_length=1)]
 _Count: TypeAlias = Annotated[int, Field(ge=0)]
@@ -37,12 +32,12 @@ class EventAck(Schema):
 
 class Append(Schema):
     audio: _Audio
-    format: NamedFormat | None = None
-    sample_rate_hz: RateHz | None = None
+    format: options.NamedFormat | None = None
+    sample_rate_hz: options.RateHz | None = None
     is_speech: bool | None = None
     force_listen: bool = False
     video_frames: list[str] | None = Field(None, max_length=2)
-    max_slice_nums: SliceCounts | None = None
+    max_slice_nums: options.SliceCounts | None = None
 
 
 class Commit(Schema):
@@ -53,8 +48,8 @@ class Content(Schema):
     type: Literal[
         "input_text", "output_text", "text", "input_audio", "output_audio", "audio", "input_image"
     ]
-    text: Text | None = None
-    transcript: Text | None = None
+    text: options.Text | None = None
+    transcript: options.Text | None = None
     audio: _Audio | None = None
 
 
@@ -71,12 +66,12 @@ class MessageItem(Schema):
 class CallItem(Schema):
     call_id: _Id | None = None
     name: _Id
-    arguments: Text
+    arguments: options.Text
 
 
 class OutputItem(Schema):
     call_id: _Id
-    output: Text
+    output: options.Text
 
 
 class ItemCreate(Schema):
