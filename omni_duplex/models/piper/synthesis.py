@@ -11,10 +11,10 @@ from omni_duplex.core.model import SpeechChunk, SpeechRequest, WordTiming
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.speakable import speakable
 from omni_duplex.core.splitter import TextSplitter, has_speech
-from omni_duplex.models.piper.phonemizer import Phonemizer
 from omni_duplex.models.piper.scripts import check_script
 from omni_duplex.models.piper.voice import Frames, PiperVoice
 from omni_duplex.models.piper.words import word_spans
+from omni_duplex.runtime.phonemizer import Phonemizer
 
 # A frame is 12 ms. Each chunk is twice the last, so it is made while that one plays, and the
 # context that every window repeats soon stops mattering.

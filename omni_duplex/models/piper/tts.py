@@ -1,7 +1,7 @@
 """A loaded Piper voice, shared fairly between requests."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +13,9 @@ from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling
 from omni_duplex.engine.priority import PriorityPolicy
 from omni_duplex.engine.workers import Workers, usable_cores
-from omni_duplex.models.piper.phonemizer import Phonemizer
 from omni_duplex.models.piper.synthesis import Synthesis
 from omni_duplex.models.piper.voice import PiperVoice
+from omni_duplex.runtime.phonemizer import Phonemizer
 
 _WARM_UP = SpeechRequest(ReadAloud("1, 2, 3, 4, 5."), sampling=Sampling(seed=0))  # any language
 # Piper scales each finished sentence to its peak. A stream cannot, so one gain is set at loading.
@@ -39,6 +39,7 @@ class PiperTts:
         except BaseException:
             self._phonemizer.close()
             raise
+        self.languages: Mapping[str, str] = dict.fromkeys(self.voices, self._voice.locale)
         self._gain = min(_WARM_UP_PEAK / float(peak), _MAX_GAIN)
         self._workers = Workers(max(cores // threads, 2), "piper", policy)
 

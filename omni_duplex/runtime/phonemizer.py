@@ -15,17 +15,18 @@ _TIMEOUT_S = 60  # an answer takes a millisecond, but the first waits for the ch
 class Phonemizer:
     """Safe to call from many threads. A child that dies or hangs is replaced."""
 
-    def __init__(self, voice_config: Path) -> None:
+    def __init__(self, piper_config: Path | None = None) -> None:
         # -P: this folder must not come before the installed packages.
-        self._command = [sys.executable, "-P", str(_CHILD), str(voice_config)]
+        self._command = [sys.executable, "-P", str(_CHILD), str(piper_config or "")]
         self._lock = threading.Lock()
         self._is_closed = False
         self._child = self._start()
 
-    def phonemize(self, texts: list[str]) -> list[list[str]]:
+    def phonemize(self, texts: list[str], language: str | None = None) -> list[list[str]]:
+        """`language` is espeak-ng's name for one. Without it, the Piper voice's settings apply."""
         with self._lock:
             for _ in range(2):  # the child may have died before this request
-                if reply := self._ask(json.dumps(texts).encode() + b"\n"):
+                if reply := self._ask(json.dumps([texts, language]).encode() + b"\n"):
                     phonemes: list[list[str]] = json.loads(reply)
                     return phonemes
                 self._stop()
