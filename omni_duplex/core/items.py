@@ -32,7 +32,7 @@ class Span:
         if sample <= self.start_sample:
             return ""
         cut = len(self.text) * (sample - self.start_sample) // (self.end_sample - self.start_sample)
-        if self.text.isascii() or " " in self.text.strip():
+        if self.text.isascii() or " " in self.text:
             cut = max(self.text.rfind(" ", 0, cut + 1), 0)
         return self.text[:cut]
 

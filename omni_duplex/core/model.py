@@ -120,6 +120,7 @@ class WordTiming:
 class SpeechChunk:
     samples: Samples
     words: tuple[WordTiming, ...] = ()  # timed from the start of the request's audio
+    left_out: str = ""  # what the voice cannot say of the whole request, in its first chunk
 
 
 @dataclass(frozen=True)

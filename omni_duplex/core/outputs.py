@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
+from omni_duplex.core.items import Span
 from omni_duplex.core.pcm import Samples
 
 
@@ -58,6 +59,7 @@ class Text:
     response_id: str
     text: str
     spoken_samples: int = 0  # how much of the audio that follows speaks this text
+    spans: tuple[Span, ...] = ()  # or where its parts lie, counted from the end of the audio so far
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Ended:
     error: str | None = None  # for the client, when it failed
     input_tokens: int = 0
     output_tokens: int = 0
+    left_out: str = ""  # text that is in the transcript, and that the voice could not say
 
 
 @dataclass(frozen=True)

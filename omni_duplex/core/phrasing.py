@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Literal
 
 from omni_duplex.core.splitter import TextSplitter
+from omni_duplex.core.spoken.english import last_cut_between_forms
 
 MAX_PHRASE_CHARACTERS = 400  # text that runs on without a mark is cut here
 
@@ -61,7 +62,10 @@ class Phrases:
             end = clause if clause and clause <= limit else None
         self.stopped_mid_clause = end is None
         if end is None and (overlong or haste is Haste.WORDS):
-            words = self._text[self._taken : limit].rpartition(" ")[0].rstrip()
+            open_text = self._text[self._taken : limit]
+            words = open_text[: last_cut_between_forms(open_text)]
+            if overlong and not words:
+                words = open_text.rpartition(" ")[0].rstrip()
             if len(words.split()) >= min_words:
                 end = self._taken + len(words)
             elif overlong:

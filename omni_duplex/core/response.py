@@ -50,8 +50,12 @@ class OpenResponse:
         match output:
             case outputs.Text(text=text):
                 item = self._message(told)
-                span = Span(text, item.audio_samples, item.audio_samples + output.spoken_samples)
-                spans = (*item.spans, span) if item.is_audio else ()
+                at, parts = (
+                    item.audio_samples,
+                    output.spans or [Span(text, 0, output.spoken_samples)],
+                )
+                placed = (Span(p.text, at + p.start_sample, at + p.end_sample) for p in parts)
+                spans = (*item.spans, *placed) if item.is_audio else ()
                 self._store(replace(item, text=(item.text or "") + text, spans=spans))
                 told.append(events.TextDelta(self._place(item), text, item.is_audio))
             case outputs.Audio(samples=samples):

@@ -42,6 +42,7 @@ class Voice:
     name: str | None = None  # one of `Model.voices`; None is the model's default
     reference: ReferenceClip | None = None  # ignored by a model that cannot clone
     speed: float = 1.0
+    spoken_forms: bool = True  # "$5" is "five dollars", for a voice that cannot read it itself
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,17 @@
 
 from collections import deque
 from enum import Enum, auto
+from typing import NamedTuple
 
 from omni_duplex.core.splitter import Granularity, TextSplitter, has_speech
+from omni_duplex.core.spoken.markup import Blocks
 
 _STEP_CHARACTERS = 256  # split in one step: about a millisecond at worst
+
+
+class Unit(NamedTuple):
+    written: str
+    to_read: str  # without what lies in a block that an earlier unit may have opened
 
 
 class UtterancePhase(Enum):
@@ -27,6 +34,7 @@ class Utterance:
         self._granularity = granularity
         self._splitter: TextSplitter | None = TextSplitter(granularity)  # None once flushed
         self._unsplit: deque[str] = deque()
+        self._blocks = Blocks()
 
     @property
     def is_exhausted(self) -> bool:
@@ -50,8 +58,8 @@ class Utterance:
         self._unsplit.clear()
         self._splitter, self.held_characters = None, 0
 
-    def step(self) -> list[str]:
-        """Split a little more. Often that completes no unit."""
+    def step(self) -> list[Unit]:
+        """Split a little more. Often that completes no unit, and one that is all markup is none."""
         if self._splitter is None or self.awaits_text:
             return []
         if self._unsplit:
@@ -62,4 +70,5 @@ class Utterance:
         else:
             units = self._splitter.flush()
             self._splitter, self.held_characters = None, 0
-        return [unit for unit in units if has_speech(unit)]
+        outside = (Unit(unit, self._blocks.outside(unit)) for unit in units)
+        return [unit for unit in outside if has_speech(unit.to_read)]

@@ -97,3 +97,10 @@ def invalid_field(error: Mapping[str, Any], path: Sequence[str | int]) -> Refuse
 
 def _printable(text: str) -> str:
     return text[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+
+
+def left_out_warnings(text: str) -> dict[str, list[dict[str, str]]]:
+    """The field that tells a client what a voice could not say, if there was any."""
+    message = f"The voice cannot say {text!r}, so that was left out."
+    warning = {"code": "text_not_spoken", "message": message, "text": text}
+    return {"warnings": [warning]} if text else {}

@@ -29,7 +29,7 @@ from omni_duplex.core.model import Model, SpeechRequest, TextToSpeech
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling, Transcription, Voice
-from omni_duplex.core.splitter import has_speech
+from omni_duplex.core.spoken.markup import has_sound
 from omni_duplex.entrypoints.deployment import model_options_of
 from omni_duplex.entrypoints.speech.names import resolve_voice
 from omni_duplex.models import registry
@@ -40,6 +40,7 @@ _Path: TypeAlias = str | os.PathLike[str]
 _Result = TypeVar("_Result")
 
 CUT_SHORT = "the speech reached its length budget and was cut"
+LEFT_OUT = "the voice cannot say this, and left it out"
 _MAX_PEAK = 4  # filters overshoot full scale a little; far more means another scale
 
 
@@ -48,6 +49,7 @@ class Speech:
     samples: Samples = field(repr=False)  # mono float32
     rate_hz: int
     is_cut_short: bool = False
+    left_out: str = ""  # what the voice could not say
 
     def save(self, path: _Path) -> None:
         """The suffix sets the format: .wav, .mp3, .flac, .opus, .ogg, .aac or .pcm."""
@@ -90,9 +92,10 @@ class Omni:
         ref_audio: _Path | bytes | None = None,
         speed: float = 1.0,
         seed: int | None = None,
+        spoken_forms: bool = True,
     ) -> Speech:
         """Read text aloud. `ref_audio` is a file with a voice to clone."""
-        if not has_speech(text):
+        if not has_sound(text):
             raise Refused("invalid_value", "The text has nothing to speak.", "text")
         if not 0.25 <= speed <= 4:
             raise Refused("invalid_value", "The speed must be between 0.25 and 4.", "speed")
@@ -101,11 +104,13 @@ class Omni:
         if clip and not model.capabilities.clones_voices:
             message = f"{model.name} cannot clone a voice. Leave out the reference audio."
             raise Refused("invalid_value", message, "ref_audio")
-        chosen = Voice(resolve_voice(model.voices, voice), clip, speed)
+        chosen = Voice(resolve_voice(model.voices, voice), clip, speed, spoken_forms)
         request = SpeechRequest(ReadAloud(text), chosen, Sampling(seed=seed))
         speech = self._run(_speak(model.text_to_speech, request))
         if speech.is_cut_short:
             warnings.warn(f"{CUT_SHORT}: {text[:80]!r}", RuntimeWarning, stacklevel=2)
+        if speech.left_out:
+            warnings.warn(f"{LEFT_OUT}: {speech.left_out!r}", RuntimeWarning, stacklevel=2)
         return speech
 
     def transcribe(
@@ -188,13 +193,14 @@ def _serve(runner: asyncio.Runner, models: list[Model]) -> None:
 
 
 async def _speak(model: TextToSpeech, request: SpeechRequest) -> Speech:
-    pieces, is_cut_short = [silence(0)], False
+    pieces, is_cut_short, left_out = [silence(0)], False, ""
     try:
         async for chunk in model.speak(request, Ticket.issue(Priority.BACKGROUND)):
             pieces.append(chunk.samples)
+            left_out = left_out or chunk.left_out
     except SpeechCutShort:
         is_cut_short = True
-    return Speech(np.concatenate(pieces), OUTPUT_RATE_HZ, is_cut_short)
+    return Speech(np.concatenate(pieces), OUTPUT_RATE_HZ, is_cut_short, left_out)
 
 
 def _read(file: _Path | bytes) -> tuple[bytes, str]:

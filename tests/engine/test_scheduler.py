@@ -98,9 +98,7 @@ async def test_a_cancelled_item_never_runs(scheduler):
     assert log == [("stage", [2])]
 
 
-async def test_background_work_waits_for_the_round_and_then_takes_one_batch(
-    scheduler, monkeypatch
-):
+async def test_background_work_waits_for_the_round_and_then_takes_one_batch(scheduler, monkeypatch):
     clock, log = stop_the_clock(monkeypatch), []
     think, speak = Logged(log, "think", depth=1), Logged(log, "speak", depth=2)
     speak.max_rows = 2

@@ -15,10 +15,9 @@ import pytest
 from omni_duplex.core.errors import Refused, SetupError
 from omni_duplex.core.model import SpeechRequest
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
-from omni_duplex.core.speakable import speakable
+from omni_duplex.core.spoken import read
 from omni_duplex.models import ModelOptions, registry
 from omni_duplex.models.cascade.options import DEFAULT_TTS
-from omni_duplex.models.piper.scripts import check_script
 from omni_duplex.models.piper.words import word_spans
 from tests.support.cascade import load_piper
 from tests.support.priority import urgent
@@ -33,6 +32,11 @@ def speaker():
     model = load_piper()
     yield model.text_to_speech
     model.close()
+
+
+def speakable(text, language="en"):
+    passages = read(text, language, spoken_forms=False).passages
+    return " ".join(passage.text for passage in passages)
 
 
 def request(text, seed=1, speed=1.0):
@@ -120,10 +124,10 @@ def test_fused_and_expanded_words_keep_their_own_phonemes():
     ("text", "spoken"),
     [
         ("## **Big** _news_ 🎉", "Big news"),
-        ("\ufeff- [x] one\r\n* `two`\r\n> ~~three~~", "one\ntwo\nthree"),
+        ("\ufeff- [x] one\r\n* `two`\r\n> ~~three~~", "one two three"),
         ("See [the docs](https://a.b/c_(d)) or ![a cat](cat.png).", "See the docs or a cat."),
-        ("```python\nsnake_case\n```", "snake case"),
-        ("| a | b |\n|---|:-:|\n| 1 | 2 |", "a, b \n\n 1, 2"),
+        ("```python\nsnake_case\n```", ""),
+        ("| a | b |\n|---|:-:|\n| 1 | 2 |", "a, b 1, 2"),
         ("half a **bold", "half a bold"),
         ("2 * 3 is 6, -4 < 5, C# and #1", "2 × 3 is 6, -4 < 5, C# and #1"),
         ("a<br>b <b>c</b> if x<b and y>z", "a b c if x<b and y>z"),
@@ -138,11 +142,11 @@ def test_marks_and_emoji_are_not_read(text, spoken):
 async def test_marked_up_text_sounds_like_plain_text(speaker):
     marked, _ = await heard(speaker, "# **Well** done! 🎉")
     np.testing.assert_array_equal(marked, (await heard(speaker, "Well done!"))[0])
-    assert [chunk async for chunk in speaker.speak(request("*** 🎉 ..."), urgent())] == []
+    assert [chunk async for chunk in speaker.speak(request("*** ..."), urgent())] == []
 
 
 @pytest.mark.parametrize(
-    ("text", "script"), [("你好。", "Han"), ("Fine. Then नमस्ते", "Devanagari"), ("Καλά", "Greek")]
+    ("text", "script"), [("你好。", "Han"), ("नमस्ते", "Devanagari"), ("Καλά", "Greek")]
 )
 async def test_another_script_is_refused_before_any_audio(speaker, text, script):
     with pytest.raises(Refused, match=f"{script} script"):
@@ -150,10 +154,10 @@ async def test_another_script_is_refused_before_any_audio(speaker, text, script)
 
 
 def test_scripts_follow_the_voices_language():
-    check_script("A naïve café, 5 µm, π r²", "en-us")
-    check_script("Привет, Python", "ru")
+    assert not read("A naïve café, 5 µm, π r²", "en-us").left_out
+    assert not read("Привет, Python", "ru").left_out
     with pytest.raises(Refused, match="Cyrillic"):
-        check_script("Привет", "de")
+        read("Привет", "de")
 
 
 async def test_text_that_expands_into_many_phonemes_is_drawn_in_bounded_pieces(

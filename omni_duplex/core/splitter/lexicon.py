@@ -46,6 +46,7 @@ BEFORE_NUMBERS = Words("""
     Mon tue tues Wed thu thur thurs fri Sat Sun
 """)
 
+SHORT_WEEKDAYS = Words("Mon Tue Tues Wed Thu Thur Thurs Fri Sat Sun")
 CLOCK = Words("a.m p.m")
 AFTER_CLOCK = Words("""
     Monday Tuesday Wednesday Thursday Friday Saturday Sunday Eastern Central Mountain Pacific

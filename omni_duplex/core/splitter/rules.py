@@ -156,8 +156,10 @@ class Mark:
         return not self._next_is(lexicon.AFTER_ORDINALS, end)
 
     def _is_inside_date(self, end: int) -> bool:
-        """As in "May 5, 2020"."""
+        """As in "May 5, 2020" and "Tue, May 5"."""
         day = _last_word(self.before)
+        if day in lexicon.SHORT_WEEKDAYS:
+            return True
         if not (day.isdigit() and len(day) <= 2 and self._next_initial(end) in ("1", "2")):
             return False
         year = self._next_word(end, 5)

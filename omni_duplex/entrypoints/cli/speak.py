@@ -20,21 +20,25 @@ def add_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
     add("--ref-audio", type=Path, metavar="FILE", help="a voice to clone")
     add("--speed", type=float, default=1.0, help="0.25 to 4")
     add("--seed", type=int)
+    add(
+        "--no-spoken-forms", dest="spoken_forms", action="store_false", help="leave $5 to the voice"
+    )
     add_flags(parser, ("model", "tts", "platform", "dtype", *LOADING_FLAGS))
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: Namespace) -> int:
     # Imported here so that `doctor` works when PyAV does not.
-    from omni_duplex.entrypoints.omni import CUT_SHORT, Omni, file_format_of
+    from omni_duplex.entrypoints.omni import CUT_SHORT, LEFT_OUT, Omni, file_format_of
 
     options = replace(deployment_of(arguments).model_options, max_sessions=1)
     text, output = _text(arguments.text), arguments.output
     file_format_of(output)
     if not output.parent.is_dir():
         raise SetupError(f"Cannot write {output}: its folder does not exist.")
-    choices = {name: vars(arguments)[name] for name in ("voice", "ref_audio", "speed", "seed")}
-    warnings.filterwarnings("ignore", CUT_SHORT)
+    names = "voice", "ref_audio", "speed", "seed", "spoken_forms"
+    choices = {name: vars(arguments)[name] for name in names}
+    warnings.filterwarnings("ignore", f"{CUT_SHORT}|{LEFT_OUT}")
     try:
         with Omni(**vars(options)) as omni:
             speech = omni.speak(text, **choices)
@@ -42,6 +46,8 @@ def _run(arguments: Namespace) -> int:
         raise SetupError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if speech.is_cut_short:
         print(f"omni-duplex: {CUT_SHORT}.", file=sys.stderr)
+    if speech.left_out:
+        print(f"omni-duplex: {LEFT_OUT}: {speech.left_out!r}", file=sys.stderr)
     try:
         speech.save(output)
     except OSError as error:

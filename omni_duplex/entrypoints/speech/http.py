@@ -4,6 +4,7 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from enum import Enum, auto
+from urllib.parse import quote
 
 import pybase64
 from fastapi import Request, Response
@@ -13,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from omni_duplex.audio.encoders import media_type
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Model
-from omni_duplex.entrypoints.errors import error_fields, parse
+from omni_duplex.entrypoints.errors import error_fields, left_out_warnings, parse
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.schemas import SpeechBody, decode_json
 from omni_duplex.entrypoints.speech.synthesis import Piece, synthesise
@@ -84,6 +85,8 @@ class _Speech(Response):
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         piece = await anext(self._pieces)
+        if piece.left_out:
+            self.headers["X-Speech-Left-Out"] = quote(piece.left_out)
         if self._delivery is _Delivery.WHOLE:
             self.headers["Content-Length"] = str(len(piece.data))
             self.headers["X-Speech-Finish-Reason"] = str(piece.finish_reason)
@@ -108,7 +111,10 @@ class _Speech(Response):
     def _done(self, last: Piece) -> bytes:
         read, spoken = len(self._body.input), last.end_ms // _OUTPUT_TOKEN_MS
         usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
-        return _event("speech.audio.done", usage=usage, finish_reason=last.finish_reason)
+        warnings = left_out_warnings(last.left_out)
+        return _event(
+            "speech.audio.done", usage=usage, finish_reason=last.finish_reason, **warnings
+        )
 
 
 def _deltas(data: bytes) -> bytes:

@@ -19,7 +19,8 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Model, SpeechRequest
 from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
-from omni_duplex.core.splitter import Granularity, has_speech
+from omni_duplex.core.splitter import Granularity
+from omni_duplex.core.spoken.markup import has_sound
 from omni_duplex.entrypoints.json_values import check_value_count
 from omni_duplex.entrypoints.speech.names import resolve_voice
 from omni_duplex.runtime.decoding import decode_reference
@@ -49,7 +50,7 @@ def _without_surrogates(text: object) -> object:
 
 
 def _spoken(text: str) -> str:
-    if not has_speech(text):
+    if not has_sound(text):
         raise ValueError("it has nothing to speak")
     return text
 
@@ -65,6 +66,7 @@ class SpeechOptions(BaseModel):
         None, max_length=256, validation_alias=AliasChoices("voice", "speaker")
     )
     speed: float = Field(1.0, ge=0.25, le=4)
+    spoken_forms: bool = True
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     ref_audio: str | None = None
     max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
@@ -100,7 +102,7 @@ class SpeechOptions(BaseModel):
             clip = await decode_reference(self.ref_audio, Ticket.issue(Priority.BACKGROUND))
         return SpeechRequest(
             ReadAloud(text),
-            Voice(name, clip, self.speed),
+            Voice(name, clip, self.speed, self.spoken_forms),
             Sampling(talker_temperature=self.talker_temperature, seed=self.seed),
             self.max_new_tokens,
         )

@@ -18,7 +18,7 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import SpeechRequest
 from omni_duplex.core.playback import PlaybackClock
 from omni_duplex.core.settings import ReadAloud
-from omni_duplex.core.utterance import Utterance, UtterancePhase
+from omni_duplex.core.utterance import Unit, Utterance, UtterancePhase
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.schemas import StreamConfig
@@ -224,14 +224,14 @@ class _Stream:
             self._is_speaking = False
             await self._until(lambda: not job.utterance.awaits_text)
             self._is_speaking = True
-            for text in job.utterance.step():
-                await self._speak(job, text)
+            for unit in job.utterance.step():
+                await self._speak(job, unit)
             await asyncio.sleep(0)
 
-    async def _speak(self, job: _Job, text: str) -> None:
+    async def _speak(self, job: _Job, unit: Unit) -> None:
         config = job.configured.config
-        request = replace(job.configured.request, text=ReadAloud(text))
-        await self._queue(job, text)
+        request = replace(job.configured.request, text=ReadAloud(unit.to_read))
+        await self._queue(job, unit.written)
         pieces = synthesise(
             self._service, request, config.response_format, streamed=config.stream_audio
         )

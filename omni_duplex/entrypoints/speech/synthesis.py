@@ -24,6 +24,7 @@ class Piece:
     end_ms: int  # of all the audio so far
     words: tuple[WordTiming, ...] = ()  # all of them, on the last piece
     finish_reason: Literal["stop", "length"] | None = None  # on the last piece, which may be empty
+    left_out: str = ""  # on every piece
 
 
 async def synthesise(
@@ -33,7 +34,7 @@ async def synthesise(
     began_s, ticket = time.monotonic(), Ticket.issue(Priority.BACKGROUND)
     encoder = Encoder(file_format, streamed=streamed)
     words: list[WordTiming] = []
-    sample_count = 0
+    sample_count, left_out = 0, ""
     finish_reason: Literal["stop", "length"] = "stop"
 
     async def encode(samples: Samples, last: bool = False) -> bytes:
@@ -49,8 +50,9 @@ async def synthesise(
                     first_audio.observe(time.monotonic() - began_s)
                 sample_count += len(chunk.samples)
                 words += chunk.words
+                left_out = left_out or chunk.left_out
                 if len(chunk.samples) and (data := await encode(chunk.samples)):
-                    yield Piece(data, _milliseconds(sample_count))
+                    yield Piece(data, _milliseconds(sample_count), left_out=left_out)
                 if not streamed and sample_count > service.limits.max_audio_s * OUTPUT_RATE_HZ:
                     raise SpeechCutShort  # a whole file waits in memory
     except SpeechCutShort:
@@ -63,7 +65,7 @@ async def synthesise(
             "server_error", "Speech synthesis failed; the server's log says why."
         ) from None
     data = await encode(silence(0), last=True)
-    yield Piece(data, _milliseconds(sample_count), tuple(words), finish_reason)
+    yield Piece(data, _milliseconds(sample_count), tuple(words), finish_reason, left_out)
 
 
 def _milliseconds(sample_count: int) -> int:

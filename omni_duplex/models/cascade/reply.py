@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from omni_duplex.core.errors import Refused, SpeechCutShort
+from omni_duplex.core.items import Span
 from omni_duplex.core.model import SpeechRequest, TextToSpeech, WordTiming
 from omni_duplex.core.outputs import Audio, CallArguments, Ended, Ending, Text
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
@@ -14,8 +15,9 @@ from omni_duplex.core.phrasing import Haste, Phrases
 from omni_duplex.core.playback import PlaybackClock
 from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReadAloud, Settings
-from omni_duplex.core.speakable import speakable
 from omni_duplex.core.splitter import has_speech
+from omni_duplex.core.spoken import MAX_LEFT_OUT_CHARACTERS
+from omni_duplex.core.spoken.markup import Blocks, has_sound, without_markup
 from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece
 from omni_duplex.runtime.output_queue import OutputQueue
 
@@ -54,6 +56,8 @@ class Reply:
         self._outputs = outputs
         self._ticket = ticket.until(time.monotonic())  # the first audio cannot come too soon
         self._phrases = Phrases()
+        self._blocks = Blocks()
+        self._left_out = ""
         self._first_text_s: float | None = None
         self._piece_count = 0
         self._playback: PlaybackClock | None = None  # None until there is audio
@@ -82,7 +86,9 @@ class Reply:
         if self._refusal and self._playback is None:
             raise self._refusal
         ending = Ending.MAX_OUTPUT_TOKENS if finish.cut_short else Ending.COMPLETED
-        return Ended(self._id, ending, None, finish.input_tokens, finish.output_tokens)
+        return Ended(
+            self._id, ending, None, finish.input_tokens, finish.output_tokens, self._left_out
+        )
 
     async def _write(self, text: str) -> None:
         self.text += text
@@ -115,27 +121,34 @@ class Reply:
 
     async def _speak(self, phrase: str, mark: str) -> None:
         settings, untold, sent_samples = self._settings, phrase, 0
-        request = SpeechRequest(ReadAloud(phrase + mark), settings.voice, settings.sampling)
-        if not has_speech(speakable(phrase)):
+        to_read = self._blocks.outside(phrase)
+        if not has_sound(to_read):
             await self._outputs.put(Text(self._id, phrase))
             return
+        request = SpeechRequest(ReadAloud(to_read + mark), settings.voice, settings.sampling)
         try:
             async with aclosing(self._tts.speak(request, self.next_ticket())) as chunks:
                 async for chunk in chunks:
+                    self._note_left_out(chunk.left_out)
                     if chunk.words and untold:  # they come with the first audio that speaks them
-                        cut = _end_of_words(untold, chunk.words)
-                        spoken = chunk.words[-1].end_ms * OUTPUT_RATE_HZ // 1000 - sent_samples
-                        await self._outputs.put(Text(self._id, untold[:cut], max(spoken, 0)))
-                        untold = untold[cut:]
+                        spans = _spans_of_words(untold, chunk.words, sent_samples)
+                        text = "".join(span.text for span in spans)
+                        await self._outputs.put(Text(self._id, text, spans=spans))
+                        untold = untold[len(text) :]
                     if len(chunk.samples):
                         await self._play(chunk.samples)
                         sent_samples += len(chunk.samples)
         except Refused as refusal:  # a quotation in another script should not end the answer
             self._refusal = refusal
+            self._note_left_out(to_read.strip())
         except SpeechCutShort:
             logger.warning("Response %s: a phrase reached its length budget", self._id)
-        if untold:
-            await self._outputs.put(Text(self._id, untold))
+        if untold:  # all of it, from a voice that does not time its words
+            span = Span(untold, -sent_samples if untold == phrase else 0, 0)
+            await self._outputs.put(Text(self._id, untold, spans=(span,)))
+
+    def _note_left_out(self, text: str) -> None:
+        self._left_out = f"{self._left_out} {text}".strip()[:MAX_LEFT_OUT_CHARACTERS]
 
     async def _play(self, samples: Samples) -> None:
         await self._outputs.put(Audio(self._id, samples))
@@ -143,12 +156,18 @@ class Reply:
         self._playback.add(len(samples) / OUTPUT_RATE_HZ)
 
 
-def _end_of_words(text: str, words: Sequence[WordTiming]) -> int:
-    """Where `words` end in `text`, which still has the Markdown that they have lost."""
-    end = 0
+def _spans_of_words(text: str, words: Sequence[WordTiming], sent_samples: int) -> tuple[Span, ...]:
+    """The start of `text`, cut behind each word. It still has the markup that they have lost."""
+    spans, start = [], 0
     for word in words:
-        for letters in re.findall(r"[^\W_]+", word.word):
-            if (start := text.find(letters, end)) >= 0:
-                end = start + len(letters)
-    rest = re.sub(r"^[^\w\s]+", "", text[end:])
-    return len(text) - len(rest) if has_speech(speakable(rest)) else len(text)
+        end = start
+        for letters in re.findall(r"[^\W_]+", word.word) or [word.word]:
+            if (found := text.find(letters, end)) >= 0:
+                end = found + len(letters)
+        end = len(text) - len(re.sub(r"^[^\w\s]+", "", text[end:])) if end > start else start
+        if word is words[-1] and not has_speech(without_markup(text[end:])):
+            end = len(text)
+        times = (ms * OUTPUT_RATE_HZ // 1000 - sent_samples for ms in (word.start_ms, word.end_ms))
+        spans.append(Span(text[start:end], *times))
+        start = end
+    return tuple(spans)

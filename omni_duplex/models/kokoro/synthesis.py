@@ -9,8 +9,7 @@ import regex
 from omni_duplex.audio.tempo import Tempo
 from omni_duplex.core.model import SpeechChunk, SpeechRequest
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
-from omni_duplex.core.speakable import speakable
-from omni_duplex.core.splitter import TextSplitter
+from omni_duplex.core.spoken import read
 from omni_duplex.models.kokoro.network import Network
 from omni_duplex.models.kokoro.phonemes import to_phonemes
 from omni_duplex.models.kokoro.voices import Voices
@@ -49,9 +48,13 @@ class Synthesis:
 
     def chunks(self) -> Iterator[SpeechChunk]:
         language = self._voices.languages[self._voice]
-        splitter = TextSplitter("sentence")
-        for sentence in splitter.feed(speakable(self._request.text.text)) + splitter.flush():
-            for samples in self._read(sentence, language):
+        voice = self._request.voice
+        reading = read(self._request.text.text, language, spoken_forms=voice.spoken_forms)
+        if reading.left_out:
+            yield SpeechChunk(silence(0), left_out=reading.left_out)
+        for sentence in reading.passages:
+            pause = silence(int(sentence.pause_s * voice.speed * OUTPUT_RATE_HZ))
+            for samples in self._read(sentence.text, language) if sentence.words else [pause]:
                 yield SpeechChunk(self._tempo.process(samples).clip(-1, 1))
         yield SpeechChunk(self._tempo.process(silence(0), last=True).clip(-1, 1))
 

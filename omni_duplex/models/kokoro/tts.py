@@ -55,7 +55,7 @@ class KokoroTts:
                 ticket.until(time.monotonic() + min(spoken_s, _HEAD_START_S)),
             ):
                 spoken_s += len(chunk.samples) / OUTPUT_RATE_HZ
-                if len(chunk.samples):
+                if len(chunk.samples) or chunk.left_out:
                     yield chunk
         finally:
             synthesis.stop()

@@ -61,7 +61,7 @@ class PiperTts:
             ticket.until(time.monotonic() + min(spoken_s, _HEAD_START_S)),
         ):
             spoken_s += len(chunk.samples) / OUTPUT_RATE_HZ
-            if len(chunk.samples) or chunk.words:
+            if len(chunk.samples) or chunk.words or chunk.left_out:
                 yield chunk
 
     def close(self) -> None:

@@ -138,7 +138,7 @@ class Config:
             else None,
             opening=seeded(options.seeded_text) if options.seeded_text.strip() else None,
             speaks="audio" in options.modalities,
-            voice=core.Voice(self.voice_name, self.reference, options.speed),
+            voice=core.Voice(self.voice_name, self.reference, options.speed, options.spoken_forms),
             turn_detection=_turn_detection(self.turn_detection),
             transcription=_transcription(options.transcription)
             if capabilities.transcribes

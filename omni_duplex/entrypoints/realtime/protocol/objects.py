@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from omni_duplex.core.events import Response, ResponseDone
 from omni_duplex.core.items import FunctionCall, FunctionOutput, Item, Message
 from omni_duplex.core.outputs import Ended, Ending
+from omni_duplex.entrypoints.errors import left_out_warnings
 from omni_duplex.entrypoints.realtime.protocol import dialect as tables
 from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
 from omni_duplex.entrypoints.realtime.protocol.config import Config
@@ -92,6 +93,7 @@ def response_object(
         body["status_details"] = _status_details(done.outcome)
         body["output"] = [item_object(item, config.dialect) for item in done.output]
         body["usage"] = _usage(done.outcome)
+        body |= left_out_warnings(done.outcome.left_out)
     return body
 
 

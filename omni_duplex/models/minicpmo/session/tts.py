@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from omni_duplex.core.errors import Refused, SpeechCutShort
 from omni_duplex.core.model import SpeechChunk, SpeechRequest
-from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.playback import PlaybackClock
 from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud
 from omni_duplex.core.splitter import TextSplitter
+from omni_duplex.core.spoken.markup import segments
 from omni_duplex.engine.decoder_stage import Embedded, ExtendRequest, Token
 from omni_duplex.engine.sampling import fresh_seed, noise_key
 from omni_duplex.models.minicpmo.memory.speech_memory import Rank
@@ -22,7 +23,7 @@ from omni_duplex.models.minicpmo.stages.shared import Stages
 from omni_duplex.models.minicpmo.stages.talker import DRAWS, TalkerInput
 from omni_duplex.models.minicpmo.stages.voices import CODES_PER_S
 
-# A byte is at most one token, so a passage fits the Thinker's reading context twice over.
+# A byte is at most one token, so a passage fits the Thinker's context for speech twice over.
 MAX_PASSAGE_BYTES = 600
 MAX_PASSAGE_CODES = 2048
 _SLOWEST_BYTES_PER_S = 5  # a third of the usual pace, in English and in Chinese alike
@@ -55,10 +56,18 @@ def cut_passages(text: str) -> list[str]:
     return [passage for passage in passages if passage]
 
 
+def _passages_and_pauses(text: str) -> list[str | float]:
+    parts: list[str | float] = []
+    for segment in segments(text):
+        parts += [*cut_passages(segment.text), *filter(None, [segment.pause_s])]
+    return parts
+
+
 async def read_aloud(
     stages: Stages, request: SpeechRequest, ticket: Ticket
 ) -> AsyncGenerator[SpeechChunk, None]:
-    if not (passages := await asyncio.to_thread(cut_passages, request.text.text)):
+    """The model reads digits and signs itself, so only markup is taken out."""
+    if not (passages := await asyncio.to_thread(_passages_and_pauses, request.text.text)):
         raise Refused("invalid_value", "There is nothing to speak in the text.", "input")
     voice = await stages.voices.get(request.voice.reference, ticket)
     reference = voice.reference if request.voice.reference else ()
@@ -66,6 +75,9 @@ async def read_aloud(
     options = SpeechOptions(voice, request.voice.speed, request.sampling.talker_temperature)
     reader = _Reader(stages, codes_left, ticket.renewed())
     for index, passage in enumerate(passages):
+        if not isinstance(passage, str):
+            yield SpeechChunk(silence(int(passage * OUTPUT_RATE_HZ)))
+            continue
         seeded = replace(options, seed=noise_key(seed, index))
         async with aclosing(reader.read(ReadAloud(passage), reference, seeded)) as pieces:
             async for samples in pieces:

@@ -1,8 +1,8 @@
 """Which writing systems a voice can read."""
 
-import regex
+from functools import cache
 
-from omni_duplex.core.errors import Refused
+import regex
 
 # The phonemizer reads Latin letters in every language, and these scripts in the ones listed.
 _LANGUAGES_BY_SCRIPT = {
@@ -32,16 +32,18 @@ _LANGUAGES_BY_SCRIPT = {
 }
 
 
-def check_script(text: str, language: str) -> None:
-    """Refuse letters that the phonemizer of `language` would spell out by name."""
+@cache
+def foreign_letters(language: str) -> regex.Pattern[str]:
+    """Runs of the letters that the phonemizer of `language` would spell out by name."""
     family = language.split("-")[0].lower()
     scripts = [name for name, codes in _LANGUAGES_BY_SCRIPT.items() if family in codes.split()]
     known = "".join(rf"\p{{{name}}}" for name in ("Latin", "Common", *scripts))
     # A Greek letter by itself is a symbol, as in "π r²", and its name is how it is read.
     symbol = r"(?<!\p{Greek})\p{Greek}(?!\p{Greek})"
-    foreign = regex.search(rf"(?V1)(?!{symbol})[[\p{{L}}\p{{Nd}}]--[{known}]]{{1,12}}", text)
-    if foreign:
-        named = (name for name in _LANGUAGES_BY_SCRIPT if regex.match(rf"\p{{{name}}}", foreign[0]))
-        script = f"the {name} script" if (name := next(named, None)) else "the script"
-        message = f"This voice ({language}) cannot speak {script} of {foreign[0]!r}."
-        raise Refused("unsupported_script", message, "input")
+    letter = rf"[[\p{{L}}\p{{Nd}}]--[{known}]]"
+    return regex.compile(rf"(?V1)(?!{symbol}){letter}[{letter}\p{{M}}ー]*")
+
+
+def describe_script(letters: str) -> str:
+    names = (name for name in _LANGUAGES_BY_SCRIPT if regex.match(rf"\p{{{name}}}", letters))
+    return f"the {name} script" if (name := next(names, None)) else "the script"
