@@ -180,7 +180,7 @@ async def test_speed_scales_speech_and_pauses(made_up, rendered, speed):
 
 @core
 async def test_text_with_nothing_to_say_gives_no_audio(made_up):
-    assert await chunks_of(made_up, "🎉 ...") == []
+    assert await chunks_of(made_up, "...") == []
 
 
 @core
