@@ -43,6 +43,8 @@ class Voice:
     reference: ReferenceClip | None = None  # ignored by a model that cannot clone
     speed: float = 1.0
     spoken_forms: bool = True  # "$5" is "five dollars", for a voice that cannot read it itself
+    # The OpenAI name that `name` stands in for, if the client left the language open.
+    alias: str | None = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,17 @@ def _origins(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _models(value: object) -> object:
+    """One model is a string, however it was given."""
+    if value is None:
+        return None
+    given = value if isinstance(value, list | tuple) else [value]
+    names = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in given)
+    if not (names and all(name and isinstance(name, str) for name in names)):
+        raise ValueError("Input should be a model's name, or a list of them")
+    return names if len(names) > 1 else names[0]
+
+
 class Deployment(BaseModel):
     """Each field is a key of the deploy file and, with dashes, a flag of `serve`."""
 
@@ -83,7 +94,12 @@ class Deployment(BaseModel):
         None, description="cascade: a command to start and supervise, which serves --llm-url"
     )
     stt: str | None = Field(None, description="speech-to-text model, such as a Whisper")
-    tts: str | None = Field(None, description="cascade: text-to-speech model or Piper voice")
+    tts: Annotated[str | tuple[str, ...] | None, BeforeValidator(_models)] = Field(
+        None, description="text-to-speech model or Piper voice; repeat it, the default first"
+    )
+    voice_memory_mb: int = Field(
+        ModelOptions.voice_memory_mb, ge=1, description="memory for voices that load on first use"
+    )
     family_options: dict[str, Any] = Field(
         {}, repr=False, description="an option of the model's own family; can be repeated"
     )

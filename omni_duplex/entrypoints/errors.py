@@ -99,8 +99,12 @@ def _printable(text: str) -> str:
     return text[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
 
 
-def left_out_warnings(text: str) -> dict[str, list[dict[str, str]]]:
-    """The field that tells a client what a voice could not say, if there was any."""
-    message = f"The voice cannot say {text!r}, so that was left out."
-    warning = {"code": "text_not_spoken", "message": message, "text": text}
-    return {"warnings": [warning]} if text else {}
+def speech_warnings(
+    left_out: str, unmet_language: str | None = None
+) -> dict[str, list[dict[str, str]]]:
+    """The field that tells a client what a voice could not say, or that none has its language."""
+    message = f"The voice cannot say {left_out!r}, so that was left out."
+    found = [{"code": "text_not_spoken", "message": message, "text": left_out}] if left_out else []
+    if unmet_language:
+        found.append({"code": "language_not_spoken", "message": unmet_language})
+    return {"warnings": found} if found else {}

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar, cast, get_args
 
@@ -31,10 +31,10 @@ from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling, Transcription, Voice
 from omni_duplex.core.spoken.markup import has_sound
 from omni_duplex.entrypoints.deployment import model_options_of
-from omni_duplex.entrypoints.speech.names import resolve_voice
 from omni_duplex.models import registry
 from omni_duplex.models.family import Facet
 from omni_duplex.models.options import CASCADE
+from omni_duplex.models.voice_catalog import catalog_of
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Result = TypeVar("_Result")
@@ -50,6 +50,7 @@ class Speech:
     rate_hz: int
     is_cut_short: bool = False
     left_out: str = ""  # what the voice could not say
+    unmet_language: str | None = None  # a warning, if no voice speaks the language asked for
 
     def save(self, path: _Path) -> None:
         """The suffix sets the format: .wav, .mp3, .flac, .opus, .ogg, .aac or .pcm."""
@@ -89,12 +90,13 @@ class Omni:
         text: str,
         *,
         voice: str | None = None,
+        language: str | None = None,
         ref_audio: _Path | bytes | None = None,
         speed: float = 1.0,
         seed: int | None = None,
         spoken_forms: bool = True,
     ) -> Speech:
-        """Read text aloud. `ref_audio` is a file with a voice to clone."""
+        """Read text aloud. `language` picks a voice, and `ref_audio` is a file of one to clone."""
         if not has_sound(text):
             raise Refused("invalid_value", "The text has nothing to speak.", "text")
         if not 0.25 <= speed <= 4:
@@ -104,14 +106,17 @@ class Omni:
         if clip and not model.capabilities.clones_voices:
             message = f"{model.name} cannot clone a voice. Leave out the reference audio."
             raise Refused("invalid_value", message, "ref_audio")
-        chosen = Voice(resolve_voice(model.voices, voice), clip, speed, spoken_forms)
+        catalog = catalog_of(model.text_to_speech)
+        chosen = catalog.choose(Voice(voice, clip, speed, spoken_forms), language)
         request = SpeechRequest(ReadAloud(text), chosen, Sampling(seed=seed))
         speech = self._run(_speak(model.text_to_speech, request))
         if speech.is_cut_short:
             warnings.warn(f"{CUT_SHORT}: {text[:80]!r}", RuntimeWarning, stacklevel=2)
         if speech.left_out:
             warnings.warn(f"{LEFT_OUT}: {speech.left_out!r}", RuntimeWarning, stacklevel=2)
-        return speech
+        if unmet := catalog.unmet_language(chosen, language):
+            warnings.warn(unmet, RuntimeWarning, stacklevel=2)
+        return replace(speech, unmet_language=unmet)
 
     def transcribe(
         self,

@@ -6,15 +6,17 @@ until `load`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from omni_duplex.core.errors import SetupError
-from omni_duplex.core.model import Facets
+from omni_duplex.core.model import Capabilities, Facets
 from omni_duplex.core.schema import Schema
 from omni_duplex.models.options import ModelOptions
+from omni_duplex.models.voice_catalog import VoiceCatalog
 from omni_duplex.runtime.resources import Resources
 
 Facet: TypeAlias = Literal["conversations", "text_to_speech", "speech_to_text"]
@@ -39,6 +41,15 @@ class LoadOptions(BaseModel):
             raise SetupError(f"{where}{reason}.") from None
 
 
+@dataclass(frozen=True)
+class VoiceListing:
+    """What is known of a model's speech before it is loaded."""
+
+    catalog: VoiceCatalog
+    capabilities: Capabilities
+    memory_bytes: int  # an estimate, once it is loaded
+
+
 class Family(ABC):
     needs_torch: ClassVar[bool] = True
     load_options: ClassVar[type[LoadOptions]] = LoadOptions
@@ -50,6 +61,10 @@ class Family(ABC):
 
     def matches_config(self, config: Mapping[str, Any]) -> bool:
         return False
+
+    def list_voices(self, options: ModelOptions) -> VoiceListing | None:
+        """Fetch and check the files, but load no network. None: only `load` can tell the voices."""
+        return None
 
     @abstractmethod
     def fetch(self, options: ModelOptions) -> Path:

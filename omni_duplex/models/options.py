@@ -31,6 +31,11 @@ class ModelOptions:
     llm_api_key: str | None = None
     llm_command: tuple[str, ...] | None = None  # a child that serves `llm_url`
     stt: str | None = None
-    tts: str | None = None
+    tts: str | tuple[str, ...] | None = None  # the first is the default
     revision: str | None = None  # of `model` on the hub
     family_options: Mapping[str, object] = field(default_factory=dict, hash=False)
+    voice_memory_mb: int = 2048  # for the voices that load on first use
+
+    @property
+    def tts_models(self) -> tuple[str, ...]:
+        return (self.tts,) if self.tts and isinstance(self.tts, str) else tuple(self.tts or ())

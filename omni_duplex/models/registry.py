@@ -1,7 +1,7 @@
 """Finds a model's family, before any weights are fetched. Ours are entry points like any other."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from omni_duplex.core.errors import SetupError
-from omni_duplex.core.model import Facets, Model
+from omni_duplex.core.model import Facets, Model, TextToSpeech
 from omni_duplex.engine import hub
 from omni_duplex.models.family import Facet, Family
 from omni_duplex.models.options import FAMILY_FLAGS, ModelOptions
+from omni_duplex.models.voice_set import Member, VoiceSet
 from omni_duplex.platforms import select_platform
 from omni_duplex.platforms.torch_import import import_torch
 from omni_duplex.runtime.resources import Resources
@@ -55,12 +56,20 @@ def find_family(options: ModelOptions) -> Family:
 
 def load(options: ModelOptions, only: Facet | None = None) -> Model:
     family = find_family(options)
-    for name in FAMILY_FLAGS.difference(family.load_options.model_fields):
+    unused = FAMILY_FLAGS.difference(family.load_options.model_fields)
+    for name in unused - {"tts"}:
         if getattr(options, name) != getattr(ModelOptions, name):
             logger.warning("%s has no use for --%s.", options.model, name.replace("_", "-"))
     resources = Resources(partial(select_platform, options.platform, options.dtype, options.graphs))
     try:
         facets = _load_facets(family, options, resources, only)
+        if options.tts and "tts" in unused:
+            if facets.text_to_speech and not facets.conversations:
+                models = options.model, *options.tts_models
+                voices = load_voices(options, models, resources, facets.text_to_speech)
+                facets = replace(facets, text_to_speech=voices)
+            else:
+                logger.warning("%s has no use for --tts.", options.model)
     except BaseException:
         resources.close()
         raise
@@ -75,6 +84,35 @@ def load_part(options: ModelOptions, model: str, facet: Facet, resources: Resour
     return Facets(**{facet: getattr(facets, facet)})  # its other facets are not the whole's
 
 
+def load_voices(
+    options: ModelOptions,
+    models: Sequence[str],
+    resources: Resources,
+    first: TextToSpeech | None = None,
+) -> TextToSpeech:
+    """The speech of `models` as one facet. `first` is that of the first, if it is loaded."""
+
+    def load_one(model: str, resources: Resources) -> TextToSpeech:
+        tts = load_part(options, model, "text_to_speech", resources).text_to_speech
+        assert tts
+        return tts
+
+    def member(model: str) -> Member:
+        if models.count(model) > 1:
+            raise SetupError(f"The voices of {model} are named twice. Leave out one --tts.")
+        part = part_options(options, model)
+        if listing := find_family(part).list_voices(part):
+            return Member(model, listing, partial(load_one, model))
+        return Member.resident(model, load_one(model, resources))
+
+    others = [member(model) for model in models[1:]]
+    first = first or load_one(models[0], resources)
+    if not others:
+        return first
+    members = [Member.resident(models[0], first), *others]
+    return VoiceSet(members, resources, options.voice_memory_mb)
+
+
 def part_options(options: ModelOptions, model: str) -> ModelOptions:
     return replace(options, model=model, revision=None, stt=None, tts=None, family_options={})
 
@@ -82,6 +120,8 @@ def part_options(options: ModelOptions, model: str) -> ModelOptions:
 def download(options: ModelOptions) -> Path:
     family = find_family(options)
     family.load_options.of(options)
+    for model in options.tts_models:
+        download(part_options(options, model))
     return family.fetch(options)
 
 

@@ -114,7 +114,7 @@ async def test_a_sentence_is_audible_at_once_and_the_same_every_time(made_up):
 @core
 def test_voices_are_listed_with_their_languages(made_up):
     assert made_up.voices == ("af_madeup", "bm_madeup", "hf_madeup", "pf_madeup")
-    assert [made_up.languages[each] for each in made_up.voices] == ["en-US", "en-GB", "hi", "pt-BR"]
+    assert list(made_up.catalog.languages.values()) == ["en-US", "en-GB", "hi", "pt-BR"]
 
 
 @core
@@ -222,7 +222,7 @@ def test_as_the_cascades_voice_it_imports_neither_torch_nor_the_gpl_phonemizer(t
 @advanced
 def test_the_real_voices_of_six_languages_are_served(real):
     assert (real.voices[0], len(real.voices)) == ("af_heart", 41)
-    languages = set(real.text_to_speech.languages.values())
+    languages = set(real.text_to_speech.catalog.languages.values())
     assert languages == {"en-US", "en-GB", "es", "fr", "hi", "it", "pt-BR"}
 
 
@@ -293,7 +293,7 @@ def plain_words(text):
 async def test_whisper_hears_what_was_written(real, transcribe, name):
     import jiwer
 
-    language = real.text_to_speech.languages[name][:2]
+    language = real.text_to_speech.catalog.languages[name][:2]
     samples = np.concatenate(await chunks_of(real.text_to_speech, TEXTS[name], name))
     heard = transcribe(samples, language)
     rate = jiwer.wer(plain_words(TEXTS[name]), plain_words(heard))

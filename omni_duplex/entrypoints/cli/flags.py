@@ -26,6 +26,8 @@ def add_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
             parser.add_argument(
                 "--family-option", action="append", type=_pair, metavar="KEY=VALUE", help=meaning
             )
+        elif name == "tts":
+            parser.add_argument(_flag(name), action="append", default=SUPPRESS, help=meaning)
         elif field.annotation in (bool, bool | None):
             parser.add_argument(
                 _flag(name), action=BooleanOptionalAction, default=SUPPRESS, help=meaning

@@ -17,6 +17,7 @@ def add_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
     add("text", help="what to say, or - for standard input")
     add("-o", "--output", type=Path, default=Path("speech.wav"), help="its suffix sets the format")
     add("--voice", help="one of the model's voices")
+    add("--language", help="picks a voice that speaks it, as in fr, pt-BR or French")
     add("--ref-audio", type=Path, metavar="FILE", help="a voice to clone")
     add("--speed", type=float, default=1.0, help="0.25 to 4")
     add("--seed", type=int)
@@ -36,9 +37,9 @@ def _run(arguments: Namespace) -> int:
     file_format_of(output)
     if not output.parent.is_dir():
         raise SetupError(f"Cannot write {output}: its folder does not exist.")
-    names = "voice", "ref_audio", "speed", "seed", "spoken_forms"
+    names = "voice", "language", "ref_audio", "speed", "seed", "spoken_forms"
     choices = {name: vars(arguments)[name] for name in names}
-    warnings.filterwarnings("ignore", f"{CUT_SHORT}|{LEFT_OUT}")
+    warnings.filterwarnings("ignore", f"{CUT_SHORT}|{LEFT_OUT}|No voice here")
     try:
         with Omni(**vars(options)) as omni:
             speech = omni.speak(text, **choices)
@@ -46,6 +47,8 @@ def _run(arguments: Namespace) -> int:
         raise SetupError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if speech.is_cut_short:
         print(f"omni-duplex: {CUT_SHORT}.", file=sys.stderr)
+    if speech.unmet_language:
+        print(f"omni-duplex: {speech.unmet_language}", file=sys.stderr)
     if speech.left_out:
         print(f"omni-duplex: {LEFT_OUT}: {speech.left_out!r}", file=sys.stderr)
     try:

@@ -9,10 +9,10 @@ from omni_duplex.audio.encoders import FileFormat, media_type
 from omni_duplex.entrypoints.openapi import v1_route
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.http import answer_speech
-from omni_duplex.entrypoints.speech.names import OPENAI_VOICES
 from omni_duplex.entrypoints.speech.schemas import SpeechBody
 from omni_duplex.entrypoints.speech.stream import serve_stream
 from omni_duplex.entrypoints.speech.transcriptions import Transcript, Transcriptions
+from omni_duplex.models.voice_catalog import OPENAI_VOICES, catalog_of
 
 _TEXT = {"schema": {"type": "string"}}
 _SPEECH = {
@@ -22,6 +22,7 @@ _SPEECH = {
     | {"text/event-stream": _TEXT},
     "headers": {
         "X-Speech-Finish-Reason": {"description": "Of a whole file: `stop` or `length`", **_TEXT},
+        "X-Speech-Language-Not-Spoken": {"description": "`language`, if no voice has it", **_TEXT},
         "X-Voice-Cloned": {"description": "With `ref_audio`: `true` or `false`", **_TEXT},
     },
 }
@@ -30,6 +31,7 @@ _SPEECH = {
 class Voices(BaseModel):
     voices: list[str]
     uploaded_voices: list[str] = []
+    languages: dict[str, str | None]  # of each of `voices`: a BCP-47 tag, if it states one
 
 
 def router(service: Service) -> APIRouter:
@@ -48,8 +50,11 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/voices", **v1_route())
     async def voices() -> Voices:
-        names = dict.fromkeys([*service.model.text_to_speech.voices, *OPENAI_VOICES])
-        return Voices(voices=list(names))
+        catalog = catalog_of(service.model.text_to_speech)
+        languages = dict(catalog.languages)
+        for name in OPENAI_VOICES:
+            languages.setdefault(name, languages.get(catalog.stand_in(name) or ""))
+        return Voices(voices=list(languages), languages=languages)
 
     return routes
 

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from omni_duplex.audio.encoders import media_type
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Model
-from omni_duplex.entrypoints.errors import error_fields, left_out_warnings, parse
+from omni_duplex.entrypoints.errors import error_fields, parse, speech_warnings
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.schemas import SpeechBody, decode_json
 from omni_duplex.entrypoints.speech.synthesis import Piece, synthesise
@@ -38,9 +38,8 @@ async def answer_speech(service: Service, request: Request) -> Response:
     speech = await body.request(service.model, body.input)
     delivery = _delivery(body, request, service.model)
     streamed = delivery is not _Delivery.WHOLE
-    response = _Speech(
-        body, delivery, synthesise(service, speech, body.response_format, streamed=streamed)
-    )
+    pieces = synthesise(service, speech, body.response_format, streamed=streamed)
+    response = _Speech(body, delivery, pieces, body.unmet_language(service.model, speech))
     if speech.voice.reference:
         response.headers["X-Voice-Cloned"] = json.dumps(service.model.capabilities.clones_voices)
     return response
@@ -64,7 +63,11 @@ class _Speech(Response):
     """Sends no status before the first audio, so that a refusal is never an error inside 200."""
 
     def __init__(
-        self, body: SpeechBody, delivery: _Delivery, pieces: AsyncGenerator[Piece, None]
+        self,
+        body: SpeechBody,
+        delivery: _Delivery,
+        pieces: AsyncGenerator[Piece, None],
+        unmet_language: str | None,
     ) -> None:
         is_events = delivery is _Delivery.EVENTS
         super().__init__(
@@ -72,6 +75,9 @@ class _Speech(Response):
             media_type="text/event-stream" if is_events else media_type(body.response_format),
         )
         del self.headers["Content-Length"]
+        if unmet_language:
+            self.headers["X-Speech-Language-Not-Spoken"] = quote(body.language or "")
+        self._unmet_language = unmet_language
         self._body = body
         self._delivery = delivery
         self._pieces = pieces
@@ -111,7 +117,7 @@ class _Speech(Response):
     def _done(self, last: Piece) -> bytes:
         read, spoken = len(self._body.input), last.end_ms // _OUTPUT_TOKEN_MS
         usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
-        warnings = left_out_warnings(last.left_out)
+        warnings = speech_warnings(last.left_out, self._unmet_language)
         return _event(
             "speech.audio.done", usage=usage, finish_reason=last.finish_reason, **warnings
         )

@@ -1,6 +1,7 @@
 """What clients may say about speech. Fields that are not named here are ignored."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -22,7 +23,7 @@ from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import Granularity
 from omni_duplex.core.spoken.markup import has_sound
 from omni_duplex.entrypoints.json_values import check_value_count
-from omni_duplex.entrypoints.speech.names import resolve_voice
+from omni_duplex.models.voice_catalog import catalog_of
 from omni_duplex.runtime.decoding import decode_reference
 
 MAX_INPUT_CHARACTERS = 4096
@@ -65,6 +66,7 @@ class SpeechOptions(BaseModel):
     voice: str | None = Field(
         None, max_length=256, validation_alias=AliasChoices("voice", "speaker")
     )
+    language: _Text | None = Field(None, max_length=256)
     speed: float = Field(1.0, ge=0.25, le=4)
     spoken_forms: bool = True
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -96,16 +98,20 @@ class SpeechOptions(BaseModel):
         raise ValueError("no model here takes one; send the voice as ref_audio")
 
     async def request(self, model: Model, text: str = "") -> SpeechRequest:
-        name = resolve_voice(model.text_to_speech.voices, self.voice)
+        asked = Voice(self.voice, None, self.speed, self.spoken_forms)
+        voice = catalog_of(model.text_to_speech).choose(asked, self.language)
         clip = None
         if self.ref_audio is not None:
             clip = await decode_reference(self.ref_audio, Ticket.issue(Priority.BACKGROUND))
         return SpeechRequest(
             ReadAloud(text),
-            Voice(name, clip, self.speed, self.spoken_forms),
+            replace(voice, reference=clip),
             Sampling(talker_temperature=self.talker_temperature, seed=self.seed),
             self.max_new_tokens,
         )
+
+    def unmet_language(self, model: Model, request: SpeechRequest) -> str | None:
+        return catalog_of(model.text_to_speech).unmet_language(request.voice, self.language)
 
 
 class SpeechBody(SpeechOptions):

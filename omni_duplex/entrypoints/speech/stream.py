@@ -35,6 +35,7 @@ _MESSAGE_BYTES = 1024  # what a message counts for in the output buffer, beside 
 class _Configured:
     config: StreamConfig
     request: SpeechRequest  # without its text
+    unmet_language: str | None
 
 
 @dataclass(eq=False)
@@ -77,7 +78,8 @@ async def _opening(service: Service, wire: Wire) -> _Configured:
 
 async def _configure(service: Service, config: StreamConfig) -> _Configured:
     request = await config.request(service.model)
-    return _Configured(config.model_copy(update={"ref_audio": None}), request)
+    unmet_language = config.unmet_language(service.model, request)
+    return _Configured(config.model_copy(update={"ref_audio": None}), request, unmet_language)
 
 
 class _Stream:
@@ -277,7 +279,7 @@ class _Stream:
                 unit = None
             elif unit and isinstance(output, Piece):
                 self._playback.add((output.end_ms - unit.sent_ms) / 1000)
-                await unit.add(output)
+                await unit.add(output, job.configured.unmet_language)
                 unit = None if output.finish_reason else unit
             self._unsent_bytes -= _size_bytes(output)
             self._playback.add(0)

@@ -11,7 +11,7 @@ from fastapi import WebSocket, WebSocketDisconnect
 
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
-from omni_duplex.entrypoints.errors import error_fields, left_out_warnings
+from omni_duplex.entrypoints.errors import error_fields, speech_warnings
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.schemas import StreamConfig, decode_json
 from omni_duplex.entrypoints.speech.synthesis import Piece
@@ -108,7 +108,7 @@ class UnitOnWire:
             **rate,
         )
 
-    async def add(self, piece: Piece) -> None:
+    async def add(self, piece: Piece, unmet_language: str | None) -> None:
         if piece.data and self._config.word_timestamps:
             await self._chunk(piece.data, piece.end_ms, None)
         elif piece.data:
@@ -118,21 +118,21 @@ class UnitOnWire:
         if piece.finish_reason and self._config.word_timestamps:
             await self._chunk(b"", piece.end_ms, [asdict(word) for word in piece.words] or None)
         if piece.finish_reason:
-            await self.end(piece.finish_reason, piece.left_out)
+            await self.end(piece.finish_reason, **speech_warnings(piece.left_out, unmet_language))
 
     async def fail(self, failure: Refused) -> None:
         partial = {"partial_audio": True, "action": "discard"} if self._sent_bytes else {}
         await self._wire.refuse(failure, **self._indexes, **partial)
         await self.end("error")
 
-    async def end(self, finish_reason: str, left_out: str = "") -> None:
+    async def end(self, finish_reason: str, **fields: object) -> None:
         await self._wire.send(
             "audio.done",
             **self._indexes,
             total_bytes=self._sent_bytes,
             error=finish_reason == "error",
             finish_reason=finish_reason,
-            **left_out_warnings(left_out),
+            **fields,
         )
 
     async def _chunk(self, data: bytes, end_ms: int, timestamps: object) -> None:

@@ -9,7 +9,12 @@ from omni_duplex.core.errors import SetupError
 from omni_duplex.core.model import Facets
 from omni_duplex.engine import hub
 from omni_duplex.models import registry
-from omni_duplex.models.cascade.options import CascadeLoadOptions, SessionOptions, llm_files
+from omni_duplex.models.cascade.options import (
+    DEFAULT_TTS,
+    CascadeLoadOptions,
+    SessionOptions,
+    llm_files,
+)
 from omni_duplex.models.family import Facet, Family
 from omni_duplex.models.options import CASCADE, ModelOptions
 from omni_duplex.platforms.torch_import import import_torch
@@ -26,24 +31,25 @@ class CascadeFamily(Family):
 
     def fetch(self, options: ModelOptions) -> Path:
         own = _own_options(options)
-        registry.download(registry.part_options(options, own.speech_to_text))
-        last = registry.download(registry.part_options(options, own.text_to_speech))
+        last = registry.download(registry.part_options(options, own.speech_to_text))
+        if not options.tts:  # the registry fetches the voices that are named
+            last = registry.download(registry.part_options(options, DEFAULT_TTS))
         return last if own.llm_url else hub.fetch(own.local_llm, llm_files(options))
 
     def load(self, options: ModelOptions, resources: Resources, only: Facet | None) -> Facets:
         own = _own_options(options)
         if only == "speech_to_text":
             return registry.load_part(options, own.speech_to_text, only, resources)
-        voice = registry.load_part(options, own.text_to_speech, "text_to_speech", resources)
+        tts = registry.load_voices(options, options.tts_models or [DEFAULT_TTS], resources)
         if only == "text_to_speech":
-            return voice
+            return Facets(text_to_speech=tts)
         import_torch()
         from omni_duplex.models.cascade.model import Cascade
 
         ear = registry.load_part(options, own.speech_to_text, "speech_to_text", resources)
-        assert ear.speech_to_text and voice.text_to_speech
-        cascade = Cascade(options, resources, ear.speech_to_text, voice.text_to_speech)
-        return Facets(cascade, voice.text_to_speech, ear.speech_to_text)
+        assert ear.speech_to_text
+        cascade = Cascade(options, resources, ear.speech_to_text, tts)
+        return Facets(cascade, tts, ear.speech_to_text)
 
 
 def _own_options(options: ModelOptions) -> CascadeLoadOptions:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 
 from omni_duplex.core.errors import ResponseFailed
 from omni_duplex.core.items import FunctionOutput, Item, Message
@@ -11,6 +11,7 @@ from omni_duplex.core.outputs import Ended
 from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import Settings
 from omni_duplex.models.cascade.chat import Chat, Piece, Question
+from omni_duplex.models.cascade.language import LanguageIdentifier, ReplyVoice
 from omni_duplex.models.cascade.reply import Reply
 from omni_duplex.runtime.conversation import BaseConversation
 from omni_duplex.runtime.input_pipeline import InputConfig
@@ -28,12 +29,14 @@ class CascadeConversation(BaseConversation):
         settings: Settings,
         chat: Chat,
         tts: TextToSpeech,
+        identifier: LanguageIdentifier | None,
         on_close: Callable[[], None],
     ) -> None:
         super().__init__(config, settings)
         chat.check(settings)
         self._chat = chat
         self._tts = tts
+        self._identifier = identifier
         self._on_close: Callable[[], None] | None = on_close
         self._in_band_id: str | None = None  # the latest, which may be over
         self._preparing: asyncio.Task[None] | None = None
@@ -60,11 +63,12 @@ class CascadeConversation(BaseConversation):
         super().respond(request)
 
     async def generate(self, request: ResponseRequest, ticket: Ticket) -> Ended:
-        reply = Reply(request.response_id, request.settings, self._tts, self.outputs, ticket)
         if request.to_read:
+            reply = self._reply(request, request.items, ticket)
             return await reply.deliver(_pieces_of(request.to_read.text))
         if not (question := await self._question(request)):
             return Ended(request.response_id)
+        reply = self._reply(request, question.items, ticket)
         ended = await reply.deliver(self._chat.answer(question, reply.next_ticket))
         if not request.out_of_band:
             self._items = (*question.items, Message(request.response_id, "assistant", reply.text))
@@ -80,6 +84,14 @@ class CascadeConversation(BaseConversation):
             if on_close:
                 on_close()
                 await self._chat.close()
+
+    def _reply(self, request: ResponseRequest, items: Sequence[Item], ticket: Ticket) -> Reply:
+        voice, reply_voice = request.settings.voice, None
+        if self._identifier and (voice.alias or not voice.name):
+            reply_voice = ReplyVoice(self._identifier, voice, items)
+        return Reply(
+            request.response_id, request.settings, self._tts, self.outputs, ticket, reply_voice
+        )
 
     async def _question(self, request: ResponseRequest) -> Question | None:
         """None when the turn to answer was only noise."""

@@ -22,10 +22,12 @@ from omni_duplex.models import registry
 from omni_duplex.models.cascade.chat import ChatModel
 from omni_duplex.models.cascade.child import SupervisedChild
 from omni_duplex.models.cascade.conversation import CascadeConversation
+from omni_duplex.models.cascade.language import LanguageIdentifier
 from omni_duplex.models.cascade.local_chat import LocalChatModel
 from omni_duplex.models.cascade.options import CascadeLoadOptions, SessionOptions
 from omni_duplex.models.cascade.remote_chat import RemoteChatModel, Upstream
 from omni_duplex.models.options import ModelOptions
+from omni_duplex.models.voice_catalog import catalog_of
 from omni_duplex.runtime.input_pipeline import InputConfig
 from omni_duplex.runtime.resources import Resources
 
@@ -50,6 +52,11 @@ class Cascade:
             needs_transcripts=True,
         )
         self._tts = tts
+        catalog = catalog_of(tts)
+        # A default voice that states no language may speak any, so nothing is taken from it.
+        codes = list(catalog.by_language)
+        is_multilingual = len(set(codes) - {None}) > 1 and codes[0] is not None
+        self._identifier = LanguageIdentifier(catalog) if is_multilingual else None
         self._sessions = 0
         self._chat_model = chat_model = _load_chat_model(options, resources)  # it measures memory
         resources.cache_gauges.append(lambda: chat_model.cache_used_ratio)
@@ -71,7 +78,9 @@ class Cascade:
             raise Exhausted(f"All {self.max_sessions} sessions are in use.")
         chat = self._chat_model.open()
         try:
-            opened = CascadeConversation(self._input, settings, chat, self._tts, self._release)
+            opened = CascadeConversation(
+                self._input, settings, chat, self._tts, self._identifier, self._release
+            )
         except BaseException:
             await chat.close()
             raise

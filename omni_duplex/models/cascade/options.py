@@ -29,7 +29,7 @@ def llm_files(options: ModelOptions) -> list[str]:
 
 class CascadeLoadOptions(LoadOptions):
     stt: str | None
-    tts: str | None
+    tts: str | tuple[str, ...] | None
     llm: str | None
     llm_url: str | None
     llm_api_key: str | None = Field(repr=False)
@@ -38,10 +38,6 @@ class CascadeLoadOptions(LoadOptions):
     @property
     def speech_to_text(self) -> str:
         return self.stt or DEFAULT_STT
-
-    @property
-    def text_to_speech(self) -> str:
-        return self.tts or DEFAULT_TTS
 
     @property
     def local_llm(self) -> str:

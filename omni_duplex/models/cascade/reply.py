@@ -19,6 +19,7 @@ from omni_duplex.core.splitter import has_speech
 from omni_duplex.core.spoken import MAX_LEFT_OUT_CHARACTERS
 from omni_duplex.core.spoken.markup import Blocks, has_sound, without_markup
 from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece
+from omni_duplex.models.cascade.language import ReplyVoice
 from omni_duplex.runtime.output_queue import OutputQueue
 
 logger = logging.getLogger(__name__)
@@ -48,11 +49,13 @@ class Reply:
         tts: TextToSpeech,
         outputs: OutputQueue,
         ticket: Ticket,
+        voice: ReplyVoice | None,  # None keeps to the voice of the settings
     ) -> None:
         self.text = ""
         self._id = response_id
         self._settings = settings
         self._tts = tts
+        self._voice = voice
         self._outputs = outputs
         self._ticket = ticket.until(time.monotonic())  # the first audio cannot come too soon
         self._phrases = Phrases()
@@ -125,7 +128,8 @@ class Reply:
         if not has_sound(to_read):
             await self._outputs.put(Text(self._id, phrase))
             return
-        request = SpeechRequest(ReadAloud(to_read + mark), settings.voice, settings.sampling)
+        voice = self._voice.for_phrase(to_read) if self._voice else settings.voice
+        request = SpeechRequest(ReadAloud(to_read + mark), voice, settings.sampling)
         try:
             async with aclosing(self._tts.speak(request, self.next_ticket())) as chunks:
                 async for chunk in chunks:
@@ -139,6 +143,8 @@ class Reply:
                         await self._play(chunk.samples)
                         sent_samples += len(chunk.samples)
         except Refused as refusal:  # a quotation in another script should not end the answer
+            if refusal.code in ("server_error", "resource_exhausted"):  # the voice did not load
+                raise
             self._refusal = refusal
             self._note_left_out(to_read.strip())
         except SpeechCutShort:

@@ -1,7 +1,7 @@
 """A loaded Kokoro, shared fairly between requests."""
 
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from pathlib import Path
 
 from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest
@@ -28,7 +28,7 @@ class KokoroTts:
     ) -> None:
         cores = usable_cores()
         threads = min(cores, 4)  # one thread barely keeps up with playback
-        self.languages: Mapping[str, str] = voices.languages
+        self.catalog, self.voices = voices.catalog, tuple(voices.languages)
         self._voices = voices
         self._phonemizer = Phonemizer()  # it starts up while the graph loads
         try:
@@ -38,10 +38,6 @@ class KokoroTts:
             self._phonemizer.close()
             raise
         self._workers = Workers(max(cores // threads, 2), "kokoro", policy)
-
-    @property
-    def voices(self) -> Sequence[str]:
-        return tuple(self.languages)
 
     async def speak(
         self, request: SpeechRequest, ticket: Ticket

@@ -1,18 +1,18 @@
 """A loaded Piper voice, shared fairly between requests."""
 
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from pathlib import Path
 
 import numpy as np
 
-from omni_duplex.core.errors import Refused
-from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest
+from omni_duplex.core.model import SpeechChunk, SpeechRequest
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling
 from omni_duplex.engine.priority import PriorityPolicy
 from omni_duplex.engine.workers import Workers, usable_cores
+from omni_duplex.models.family import VoiceListing
 from omni_duplex.models.piper.synthesis import Synthesis
 from omni_duplex.models.piper.voice import PiperVoice
 from omni_duplex.runtime.phonemizer import Phonemizer
@@ -26,9 +26,11 @@ _HEAD_START_S = 10.0
 
 
 class PiperTts:
-    capabilities = Capabilities(times_words=True)
-
-    def __init__(self, model: Path, config: Path, policy: PriorityPolicy) -> None:
+    def __init__(
+        self, model: Path, config: Path, listing: VoiceListing, policy: PriorityPolicy
+    ) -> None:
+        self.capabilities, self.catalog = listing.capabilities, listing.catalog
+        self.voices = tuple(listing.catalog.languages)
         cores = usable_cores()
         threads = min(max(cores // 2, 1), 4)
         self._phonemizer = Phonemizer(config)  # it starts up while the voice loads
@@ -39,21 +41,15 @@ class PiperTts:
         except BaseException:
             self._phonemizer.close()
             raise
-        self.languages: Mapping[str, str] = dict.fromkeys(self.voices, self._voice.locale)
         self._gain = min(_WARM_UP_PEAK / float(peak), _MAX_GAIN)
         self._workers = Workers(max(cores // threads, 2), "piper", policy)
-
-    @property
-    def voices(self) -> Sequence[str]:
-        """The voice's name, or its speakers' names if it has several."""
-        return tuple(self._voice.speaker_ids)
 
     async def speak(
         self, request: SpeechRequest, ticket: Ticket
     ) -> AsyncGenerator[SpeechChunk, None]:
         """Text with nothing to speak gives no chunk."""
         if (name := request.voice.name) and name not in self._voice.speaker_ids:
-            raise Refused("invalid_value", f"Unknown voice {name!r}.", "voice")
+            raise self.catalog.refusal(name)
         chunks = Synthesis(request, self._voice, self._phonemizer, self._gain).chunks()
         spoken_s = 0.0
         while chunk := await self._workers.run(

@@ -58,8 +58,6 @@ class PiperVoice:
             raise ValueError(f"its phoneme type is {kind!r}; only espeak and text are supported")
         self.rate_hz: int = settings["audio"]["sample_rate"]
         self.language: str = settings["espeak"]["voice"]
-        # BCP-47. A voice trained at home may state only espeak-ng's name, which is such a tag too.
-        self.locale: str = settings.get("language", {}).get("code", self.language).replace("_", "-")
         self.speaker_ids: dict[str, int] = settings.get("speaker_id_map") or {model.stem: 0}
         self.frame_samples: int = settings.get("hop_length", 256)
         self._ids: dict[str, list[int]] = settings["phoneme_id_map"]

@@ -1,7 +1,7 @@
 """A session's configuration: read from a client's JSON, and turned into core's Settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -31,7 +31,7 @@ from omni_duplex.entrypoints.realtime.protocol.options import (
     Options,
 )
 from omni_duplex.entrypoints.service import Service
-from omni_duplex.entrypoints.speech.names import resolve_voice
+from omni_duplex.models.voice_catalog import VoiceCatalog, catalog_of
 from omni_duplex.runtime.decoding import decode_reference
 
 _Schema = TypeVar("_Schema", bound=Schema)
@@ -48,7 +48,7 @@ class Config:
     dialect: Dialect
     options: Options
     model_options: Schema  # the family's own
-    voice_name: str | None = None  # the model's own name for `options.voice`
+    voice: core.Voice = field(default_factory=core.Voice)  # what `options` choose of the model's
     reference: core.ReferenceClip | None = None
 
     @classmethod
@@ -61,6 +61,14 @@ class Config:
     @property
     def model_places(self) -> Places:
         return in_extra_body(*type(self.model_options).model_fields)
+
+    @property
+    def catalog(self) -> VoiceCatalog:
+        return catalog_of(self.service.model.facets.text_to_speech)
+
+    @property
+    def unmet_language(self) -> str | None:
+        return self.catalog.unmet_language(self.voice, self.options.language)
 
     async def updated(self, session: Mapping[str, Any]) -> "Config":
         changes = self._find(session, "session")
@@ -138,7 +146,12 @@ class Config:
             else None,
             opening=seeded(options.seeded_text) if options.seeded_text.strip() else None,
             speaks="audio" in options.modalities,
-            voice=core.Voice(self.voice_name, self.reference, options.speed, options.spoken_forms),
+            voice=replace(
+                self.voice,
+                reference=self.reference,
+                speed=options.speed,
+                spoken_forms=options.spoken_forms,
+            ),
             turn_detection=_turn_detection(self.turn_detection),
             transcription=_transcription(options.transcription)
             if capabilities.transcribes
@@ -181,10 +194,10 @@ class Config:
         model_options = _validated(self.model_options, changes, capabilities)
         config = replace(self, options=options, model_options=model_options)
         config._check({name: path for name, (path, _) in changes.items()})
-        if "voice" not in changes:
+        if not (change := changes.get("voice") or changes.get("language")):
             return config
-        known = resolve_voice(self.service.model.voices, options.voice, changes["voice"][0])
-        return replace(config, voice_name=known)
+        voice = self.catalog.choose(core.Voice(options.voice), options.language, change[0])
+        return replace(config, voice=voice)
 
     def _check(self, paths: Mapping[str, str]) -> None:
         options = self.options
@@ -273,8 +286,8 @@ def _validated(
         return old.model_validate(values, context=capabilities)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        field, *within = first["loc"] or ("",)
-        raise invalid_field(first, [changes.get(str(field), last_change)[0], *within]) from None
+        failed, *within = first["loc"] or ("",)
+        raise invalid_field(first, [changes.get(str(failed), last_change)[0], *within]) from None
     except Refused as refusal:  # a family's own check, which knows only its field's name
         refusal.param = changes.get(refusal.param or "", last_change)[0]
         raise

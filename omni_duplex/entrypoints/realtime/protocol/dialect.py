@@ -67,7 +67,7 @@ def in_extra_body(*names: str) -> Places:
 
 EXTRA_BODY = in_extra_body(
     *("auto_response", "task_type", "force_listen_count", "silence_gate", "max_slice_nums"),
-    *("temperature", "top_k", "top_p", "seed", "talker_temperature", "spoken_forms"),
+    *("temperature", "top_k", "top_p", "seed", "talker_temperature", "spoken_forms", "language"),
 )
 
 _UNECHOED: Places = {
@@ -95,7 +95,7 @@ FOREIGN: Mapping[Dialect, Places] = {Dialect.GA: FLAT, Dialect.BETA: NESTED, Dia
 
 RESPONSE_OVERRIDES = frozenset(
     {"instructions", "modalities", "max_output_tokens", "tools", "tool_choice"}
-    | {"parallel_tool_calls", "spoken_forms"}
+    | {"parallel_tool_calls", "spoken_forms", "language"}
     | {"output_format", "voice", "speed"}
     | {"temperature", "top_k", "top_p", "seed", "talker_temperature"}
 )

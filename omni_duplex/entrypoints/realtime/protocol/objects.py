@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from omni_duplex.core.events import Response, ResponseDone
 from omni_duplex.core.items import FunctionCall, FunctionOutput, Item, Message
 from omni_duplex.core.outputs import Ended, Ending
-from omni_duplex.entrypoints.errors import left_out_warnings
+from omni_duplex.entrypoints.errors import speech_warnings
 from omni_duplex.entrypoints.realtime.protocol import dialect as tables
 from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
 from omni_duplex.entrypoints.realtime.protocol.config import Config
@@ -68,6 +68,8 @@ def unmet_requests(config: Config) -> dict[str, str]:
         unmet["ref_audio_not_cloned"] = "This model cannot clone ref_audio and uses its own voice."
     if config.options.tools and not capabilities.calls_tools:
         unmet["tools_not_called"] = "This model cannot call tools and is not shown them."
+    if message := config.unmet_language:
+        unmet["language_not_spoken"] = message
     return unmet
 
 
@@ -93,7 +95,7 @@ def response_object(
         body["status_details"] = _status_details(done.outcome)
         body["output"] = [item_object(item, config.dialect) for item in done.output]
         body["usage"] = _usage(done.outcome)
-        body |= left_out_warnings(done.outcome.left_out)
+        body |= speech_warnings(done.outcome.left_out, config.unmet_language)
     return body
 
 
@@ -126,7 +128,9 @@ def _output_values(config: Config) -> Json:
     return {
         "modalities": spoken if config.settings.speaks else ["text"],
         "output_format": _format(config, config.output_format),
-        "voice": config.options.voice or next(iter(config.service.model.voices), "default"),
+        "voice": config.options.voice
+        or config.voice.name
+        or next(iter(config.service.model.voices), "default"),
         "max_output_tokens": config.options.max_output_tokens or "inf",
     }
 

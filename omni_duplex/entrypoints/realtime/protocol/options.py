@@ -117,6 +117,7 @@ class Options(Schema):
     top_p: float | None = Field(default=None, gt=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
 
+    language: Name | None = None
     spoken_forms: bool = True
     ref_audio: str | None = None
     seeded_text: Text = ""
