@@ -63,10 +63,12 @@ async function loadModel({ isRetry = false } = {}) {
   const triedKey = $("key").value;
   try {
     const [model] = (await getJson("v1/models")).data;
-    const { voices } = model.capabilities.speaks === false ? { voices: [] } : await getJson("v1/audio/voices");
+    const { voices, languages = {} } = model.capabilities.speaks === false ? { voices: [] } : await getJson("v1/audio/voices");
     clearTimeout(retryTimer);
     withdraw("server");
-    showModel(model, voices);
+    // With several languages, "default" comes first: it leaves a call's voice to each reply's language.
+    const codes = new Set(Object.values(languages).flatMap((tag) => tag?.split("-")[0] ?? []));
+    showModel(model, codes.size > 1 ? [...new Set(["default", ...voices])] : voices);
     return capabilities;
   } catch (error) {
     if (triedKey !== $("key").value) return loadModel({ isRetry });
