@@ -14,13 +14,18 @@ from omni_duplex.core.priority import Priority, Ticket
 
 BACKGROUND_SHARE = 0.05
 POLL_S = 0.005  # how often background work that is held back asks again
+# A session's job is many steps. Without this, every worker would begin a long one between two.
+LINGER_S = 0.03
 
 
 class PriorityPolicy:
-    """Shared by all that runs a model, since it all shares the same cores."""
-
     def __init__(self) -> None:
         self.session_steps = 0  # waiting or running
+        self._last_step_s = -math.inf
+
+    @property
+    def sessions_are_busy(self) -> bool:
+        return bool(self.session_steps) or 0 < time.monotonic() - self._last_step_s < LINGER_S
 
     @contextmanager
     def tracking(self, ticket: Ticket) -> Iterator[None]:
@@ -30,7 +35,12 @@ class PriorityPolicy:
         try:
             yield
         finally:
-            self.session_steps -= is_session
+            if is_session:
+                self._last_step_s = time.monotonic()
+                self.session_steps -= 1
+
+
+PROCESS_POLICY = PriorityPolicy()  # all models and decoders of a process share its cores
 
 
 class BackgroundBudget:
@@ -43,7 +53,7 @@ class BackgroundBudget:
 
     def allows(self) -> bool:
         has_rested = not self._running and time.monotonic() >= self._rested_s
-        return has_rested or not self._policy.session_steps
+        return has_rested or not self._policy.sessions_are_busy
 
     def begin(self) -> float:
         self._running += 1

@@ -10,7 +10,7 @@ from omni_duplex.audio.files import decode_pieces, reference_clip_from_url
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReferenceClip
-from omni_duplex.engine.priority import PriorityPolicy
+from omni_duplex.engine.priority import PROCESS_POLICY
 from omni_duplex.engine.workers import Workers
 
 _STEP_S = 0.01
@@ -21,7 +21,7 @@ _clips: dict[bytes, ReferenceClip] = {}  # by digest, least recently used first
 
 @cache
 def _worker() -> Workers:
-    return Workers(1, "decoding", PriorityPolicy())
+    return Workers(1, "decoding", PROCESS_POLICY)
 
 
 async def decode_reference(data_url: str, ticket: Ticket) -> ReferenceClip:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from omni_duplex.core.model import Usage
-from omni_duplex.engine.priority import PriorityPolicy
+from omni_duplex.engine.priority import PROCESS_POLICY
 
 if TYPE_CHECKING:
     from omni_duplex.engine.scheduler import Scheduler
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Resources:
     def __init__(self, select_platform: Callable[[], "Platform"]) -> None:
-        self.policy = PriorityPolicy()
+        self.policy = PROCESS_POLICY
         self.cache_gauges: list[Callable[[], Mapping[str, float]]] = []  # pool -> share in use
         self._select_platform = select_platform
         self._scheduler: Scheduler | None = None
