@@ -68,6 +68,23 @@ Great!🎉 ¦See you. ¦👍 Bye.
 ... well, maybe. ¦!!! Yes.
 Well… maybe not… ¦Who knows?
 Hmm . . . maybe. ¦Fine.
+• 1. Eat well. ¦• 2. Sleep ¦• 3. Walk
+◦12. Mix⏎¦◦13. Bake
+1.) Open the box ¦2.) Take it out. ¦3.) Plug it in
+1) Wash ¦2) Dry (see note 3) well ¦3) Fold
+a. Red wine ¦b. White wine ¦c. Water
+1. Turn the dial to 2. ¦Then wait.
+Jane and co. went home. ¦We stayed to the end. ¦Nobody left.
+it is the end. ¦see you
+He joined Yahoo! in May. ¦She won Jeopardy! ¦We cheered.
+She wrote, “It is over. . . .” ¦We agreed.
+It says "the court [...] agreed [...]" (page 4). ¦Good.
+Factura N°. 118 del Excmo. Ayuntamiento, del 3 de dic. 2020. ¦Bien. ¦Vamos.
+Chiamo l'Ing. Bianchi e l'Avv. Rossi. ¦Poi esco.
+Er besucht die ehem. kath. Kirche. ¦Sie ist alt.
+Voir la réf. 12 du dict. médical. ¦Merci.
+Мы живём в кв. 12 с окт. прошлого года. ¦Заходите.
+我读了《你好！世界》这本书。¦很好。
 Wait...what? ¦Nothing.
 He said, "Stop. ¦Come here." ¦Then he left.
 'Go away!' she cried. ¦'Why?' ¦Nobody knew.

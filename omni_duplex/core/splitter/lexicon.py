@@ -4,6 +4,9 @@ An entry in lower case also matches when capitalised. Any other matches only as 
 "sat" and "CA" are not the abbreviations that "Sat" and "ca" are.
 """
 
+import json
+from importlib.resources import files
+
 
 class Words:
     def __init__(self, entries: str) -> None:
@@ -17,6 +20,27 @@ class Words:
     def could_become(self, prefix: str) -> bool:
         return prefix in self._prefixes
 
+
+# The sentence-break suppressions of Unicode's CLDR 46.1, by language. `cldr-LICENSE` covers them.
+_CLDR: dict[str, list[str]] = json.loads(
+    (files(__package__) / "cldr-suppressions.json").read_bytes()
+)
+
+
+def _cldr(*languages: str) -> set[str]:
+    """The words that end in a full stop, without it."""
+    entries = " ".join(entry for language in languages for entry in _CLDR[language])
+    return {word[:-1] for word in entries.split() if word.endswith(".") and len(word) > 2}
+
+
+# Many are whole words in another language ("end", "so"), so a capital after one begins a sentence.
+CLDR_SHORT = Words(" ".join(_cldr(*_CLDR)))
+CLDR_SHORT_FOLDED = frozenset(word.lower() for word in _cldr(*_CLDR))
+# Titles, which the Romance languages capitalise, and German adjectives, whose nouns are.
+CLDR_BEFORE_NAMES = {
+    *filter(str.istitle, _cldr("es", "fr", "it", "pt")),
+    *filter(str.islower, _cldr("de")),
+} - {"All", "Ant", "Bien", "Kit", "Liv", "Mar", "Mart", "Rol", "Sol", "am", "led"}  # whole words
 
 # Something always follows these.
 NEVER_LAST = Words("""
@@ -41,12 +65,13 @@ BEFORE_NAMES = Words("""
 BEFORE_NUMBERS = Words("""
     etc usw ecc enz al ibid a.m p.m A.M P.M no nos fig figs eq eqs vol vols chap sec sect para ref
     Art Ex ed eds est ext apt dept tel ver misc avg min mins max yr yrs mo
-    oz yd gal Op pág núm т.д т.п др руб тыс млн стр рис гг
+    oz yd gal Op N° Nº pág núm т.д т.п др руб тыс млн стр рис гг
     Jan feb Mar apr Jun jul aug sep sept oct nov dec Okt Dez janv févr déc
     Mon tue tues Wed thu thur thurs fri Sat Sun
 """)
 
 SHORT_WEEKDAYS = Words("Mon Tue Tues Wed Thu Thur Thurs Fri Sat Sun")
+SHORT_MONTHS = Words("Jan Feb Mar Apr May Jun Jul Aug Sep Sept Oct Nov Dec")
 CLOCK = Words("a.m p.m")
 AFTER_CLOCK = Words("""
     Monday Tuesday Wednesday Thursday Friday Saturday Sunday Eastern Central Mountain Pacific
@@ -57,6 +82,12 @@ AFTER_CLOCK = Words("""
 LABELS = Words("""
     plan option vitamin type grade class group point part section appendix exhibit gate row
     size answer letter series model drive building block team side hepatitis
+""")
+
+# A number after one of these is part of the sentence, even if it is a list's next one.
+BEFORE_COUNTS = Words("""
+    to of by at in on for from than or and is are be was equals about step page number level
+    chapter version figure table press dial choose select
 """)
 
 # German writes ordinals as "3.", and capitalises the nouns after them.

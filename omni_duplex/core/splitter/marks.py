@@ -10,14 +10,18 @@ _SENTENCE_MARK = rf"(?:[\p{{Sentence_Terminal}}…\N{{GREEK QUESTION MARK}}།]|
 _CLAUSE_MARK = r"[[\p{Terminal_Punctuation}՝]--[:：﹕፡]]"
 _INSIDE_A_WORD = r"[[:ascii:]][A-Za-z0-9]"  # as in 3.14 or a.b: passed without asking the rules
 _EMOJI = r"\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}\u200d\ufe0f"
+BULLETS = "•◦‣⁃"
+_ITEM = rf"(?<=\s)[{BULLETS}]|(?<=\s(?:\d\d?|[b-h]))\)"  # of a list that runs on in one line
 
 
 def _compile(pattern: str) -> regex.Pattern[str]:
     return regex.compile(pattern, regex.VERSION1)
 
 
-SENTENCE_STOP = _compile(rf"{_LINE_BREAK}|(?!{_INSIDE_A_WORD}){_SENTENCE_MARK}")
-ANY_STOP = _compile(rf"{_LINE_BREAK}|(?!{_INSIDE_A_WORD})(?:{_SENTENCE_MARK}|{_CLAUSE_MARK})")
+SENTENCE_STOP = _compile(rf"{_LINE_BREAK}|{_ITEM}|(?!{_INSIDE_A_WORD}){_SENTENCE_MARK}")
+ANY_STOP = _compile(
+    rf"{_LINE_BREAK}|{_ITEM}|(?!{_INSIDE_A_WORD})(?:{_SENTENCE_MARK}|{_CLAUSE_MARK})"
+)
 
 LINE_BREAK = _compile(_LINE_BREAK)
 SENTENCE_MARK = _compile(_SENTENCE_MARK)

@@ -9,13 +9,15 @@ from omni_duplex.core.splitter import lexicon, marks
 LOOK_BACK = 64
 LOOK_AHEAD = 64
 
-_LAST_WORD = regex.compile(r"(?r)(?:[\p{L}\p{M}\p{N}.]|(?<=\p{L})['’])*\Z")
+_LAST_WORD = regex.compile(r"(?r)(?:[\p{L}\p{M}\p{N}.]|(?<=\p{L})['’]|(?<=\b[Nn])°)*\Z")
+_ELISION = regex.compile(r"\p{L}+['’](?=\p{Lu})")  # as in "l'Avv."
 _NEXT_WORD = regex.compile(r"[^\p{L}\p{N}\n\r]*([\p{L}\p{M}\p{N}]*)")
 _LIST_LABEL = (
-    r"[\s#>*_+(-]*(?:(?:Step )?\d{1,3}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,5}|[ivx]{2,5})[*_]*\Z"
+    r"[\s#>*_+(•◦‣⁃-]*(?:(?:Step )?\d{1,3}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,5}|[ivx]{2,5})[*_]*\Z"
 )
 _LIST_LINE = regex.compile(rf"(?r)[\n\r]{_LIST_LABEL}")
-_LOW_NUMBER = regex.compile(r"[*_]*(?:1?\d|[a-h])")
+_LOW_NUMBER = regex.compile(rf"[*_]*(?:1?\d|[a-h])|[{marks.BULLETS}] ?\d{{1,3}}")
+_FIRST_LABEL = regex.compile(r"(?P<label>\d\d?|[a-g])(?P<mark>\.\)|[.)])\s+\S+\s")
 _LIST_AFTER_COLON = regex.compile(r"(?r)[:：]\s+[*_]*1\Z")
 _DOTTED = regex.compile(r"(?:\p{L}{1,2}\.)+\p{L}{1,2}")
 # Unlisted abbreviations give themselves away: "tbsp" has no vowel, "Goethestr" is a street.
@@ -37,14 +39,23 @@ class Mark:
     unclosed_before_unit: str
 
     def judge(self, clauses: bool) -> tuple[int, bool]:
-        """How many characters the mark takes with its run and closers, and if a unit ends there."""
+        """How many characters the mark takes with its run and closers, and if a unit ends there.
+
+        A list's next item ends the unit before it, so the count is then zero or less.
+        """
         if marks.LINE_BREAK.match(self.onward):
             return 1, self._has_speech()
+        if self.onward[0] in marks.BULLETS:
+            return (0, True) if self._has_speech() else (1, False)
+        if label := self._next_label():
+            return -len(label), True
+        if self.onward[0] == ")":
+            return 1, False
         around, at = self.before + self.onward, len(self.before)
         run = _matched(marks.MARK_RUN, around, at)
         ends_sentence = marks.SENTENCE_MARK.match(around, at + len(run) - 1) is not None
         needs_space = run.isascii() and not self._follows_unspaced_script()
-        end = self._past_closers(len(run), needs_space)
+        end = self._past_closers(self._past_quoted_dots(run), needs_space)
         following = self._character(end)
         if not following:  # the text ends here, or a run fills the window
             return max(end - 2, 1), False
@@ -58,6 +69,31 @@ class Mark:
 
     def _has_speech(self) -> bool:
         return marks.SPOKEN.search(self.unit) is not None
+
+    def _next_label(self) -> str:
+        """The "2" of "1. Mix it 2. Bake it", if the mark is that of this unit's own label."""
+        if not (first := _FIRST_LABEL.match(self.unit)):
+            return ""
+        label, mark = first.group("label", "mark")
+        label = str(int(label) + 1) if label.isdigit() else chr(ord(label) + 1)
+        head = self.unit.removesuffix(f" {label}")
+        if head == self.unit or len(head) < first.end() - 1:
+            return ""
+        previous = _last_word(head)
+        if previous in lexicon.BEFORE_COUNTS or previous in lexicon.LABELS:
+            return ""
+        if marks.unclosed("", head):  # as in "(see note 2)"
+            return ""
+        is_label = all(self._character(at) == each for at, each in enumerate(f"{mark} "))
+        return label if is_label else ""
+
+    def _past_quoted_dots(self, run: str) -> int:
+        """A quotation may end in ". . . .", and there the unit waits for the next word anyway."""
+        end = len(run)
+        if run == "." and self._unclosed(end).strip("*"):
+            while self._character(end) + self._character_after_space(end) == " .":
+                end += 2
+        return end
 
     def _follows_unspaced_script(self) -> bool:
         return bool(marks.UNSPACED_SCRIPT.match(self.before[-1:]) and not _URL.search(self.before))
@@ -89,6 +125,12 @@ class Mark:
         is_closed = marks.QUOTE_OR_BRACKET.search(self.onward, len(run), end) is not None
         if is_closed and self._continues_after_quote(end):
             return False
+        if self.onward.startswith((".)", "...]", "…]")) and (
+            self.before.endswith("[") or self._is_list_label()
+        ):
+            return False
+        if "《" in self._unclosed(end):  # a title
+            return False
         if run == "." and not is_closed:
             verdict = self._full_stop_verdict(end)
             if verdict is not None:
@@ -97,9 +139,18 @@ class Mark:
         if is_ellipsis and self._character(end) + self._character_after_space(end) == " .":
             return False
         is_quoted = run.isascii() and bool(self._unclosed(end).strip("*"))
-        if is_closed or is_ellipsis or is_quoted:
+        if is_closed or is_ellipsis or is_quoted or self._may_end_a_name(run):
             return not self._next_initial(end).islower()
         return True
+
+    def _may_end_a_name(self, run: str) -> bool:
+        """As in "at Yahoo! in" and "on Jeopardy! last night"."""
+        word = _last_word(self.before)
+        return run in "!?" and len(run) == 1 and word.istitle() and self._uses_capitals(word)
+
+    def _uses_capitals(self, last_word: str) -> bool:
+        """Only then does lower case after a mark show that the sentence goes on."""
+        return self.unit.removesuffix(last_word) != self.unit.removesuffix(last_word).lower()
 
     def _continues_after_quote(self, end: int) -> bool:
         first = self._next_initial(end)
@@ -113,6 +164,7 @@ class Mark:
         if self._is_list_label():
             return False
         word = _last_word(self.before)
+        word = word.removeprefix(_matched(_ELISION, word, 0))
         head = self.before[: len(self.before) - len(word)]
         previous = _last_word(head[:-1]) if head[-1:].isspace() else ""
         if word == "Dr" and previous.istitle() and not self.unit.startswith(previous):
@@ -122,6 +174,8 @@ class Mark:
         if word[-1:].isdigit():
             return self._ends_after_number(word, previous, end)
         if word.lower() in lexicon.CLOCK and self._next_is(lexicon.AFTER_CLOCK, end):
+            return False
+        if word in lexicon.SHORT_WEEKDAYS and self._next_is(lexicon.SHORT_MONTHS, end):
             return False
         is_letter = len(word) == 1 and word.lower() != word.upper()
         is_no_initial = is_letter and (
@@ -137,7 +191,17 @@ class Mark:
             return not (first.islower() or first.isdigit())
         if is_letter or _DOTTED.fullmatch(word):
             return self._starts_sentence(end)
-        return None
+        return self._cldr_verdict(word, end)
+
+    def _cldr_verdict(self, word: str, end: int) -> bool | None:
+        if word in lexicon.CLDR_BEFORE_NAMES:
+            return self._starts_sentence(end)
+        if word.lower() not in lexicon.CLDR_SHORT_FOLDED:
+            return None
+        if not (self._uses_capitals(word) or (word in lexicon.CLDR_SHORT and not word.isascii())):
+            return None
+        first = self._next_initial(end)
+        return not (first.islower() or (first.isdigit() and word in lexicon.CLDR_SHORT))
 
     def _is_list_label(self) -> bool:
         return bool(

@@ -100,7 +100,7 @@ def test_speed_shortens_the_audio(piper):
         ({"input": None}, "input"),
         ({"input": 5}, "input"),
         ({"input": "a" * 4097}, "input"),
-        ({"input": "Fine so far. 你好。"}, "input"),
+        ({"input": "你好。再见。"}, "input"),
         ({"input": "你好。", "stream_format": "sse"}, "input"),
         ({"voice": ""}, "voice"),
         ({"voice": "nobody"}, "voice"),
