@@ -144,3 +144,8 @@ def test_work_is_linear(piece, monkeypatch):
     said(piece * 2000)
     assert max(lengths) <= MAX_UNIT_CHARACTERS
     assert sum(lengths) <= len(piece) * 2000
+
+
+@pytest.mark.parametrize("block", ["```sh\nls -l\n```", "\n```\nls```", "\n````md\n```\nls\n````"])
+def test_a_carelessly_fenced_block_takes_no_prose_with_it(block):
+    assert said(f"Run: {block}\nThen you are done.") == "Run: Then you are done."

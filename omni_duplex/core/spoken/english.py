@@ -8,13 +8,16 @@ from omni_duplex.core.spoken.lexicon import CODE_WORDS
 _RULES = (
     *(identifiers.email, identifiers.web_address, names.abbreviation),
     *(names.compass_point, names.title_or_street, names.roman_numeral),
-    *(times.weekday, times.iso_date, times.numeric_date, identifiers.phone_number),
+    *(times.weekday, times.iso_date, times.numeric_date, identifiers.code_by_shape),
+    *(identifiers.vanity_number, identifiers.phone_number, times.month_and_year, times.fiscal_year),
+    *(times.race_time, amounts.decimal_comma, amounts.slash, amounts.multitude),
     *(identifiers.version_or_host, times.short_date, times.day_first, times.month_first),
     *(times.time_of_day, names.label, identifiers.named_code, identifiers.service_code),
+    *(identifiers.place, identifiers.record, amounts.dimension, amounts.inches_after_feet),
     *(amounts.before_number, amounts.minus, amounts.money, times.decade, amounts.height),
     *(amounts.measure, identifiers.mixed_code, amounts.ordinal, amounts.fraction),
     *(identifiers.long_number, times.year_range, amounts.operator, times.year, amounts.number),
-    names.sign,
+    *(names.grade_or_blood_type, names.menu_path_or_hashtag, names.sign),
 )
 # Two plain words, with nothing just before them that a form could take its meaning from.
 _BETWEEN_FORMS = regex.compile(

@@ -42,12 +42,15 @@ web_address = rule(
 )(_piecewise)
 
 
-@rule(rf"(?<![\w.])(?P<v>v)?(?P<parts>\d++(?:\.\d++){{2,}}|(?<=v)\d++\.\d++){END}")
+@rule(
+    rf"(?<![\w.])(?P<v>v)?(?P<parts>\d++(?:\.\d++){{2,}}|(?<=v)\d++\.\d++)(?::(?P<port>\d++))?{END}"
+)
 def version_or_host(found: Match) -> str:
     parts = found["parts"].split(".")
+    port = f" colon {numbers.digits(found['port'])}" if found["port"] else ""
     if len(parts) == 4 and not found["v"]:
-        return " dot ".join(map(numbers.digits, parts))
-    return ("version " if found["v"] else "") + " point ".join(map(numbers.number, parts))
+        return " dot ".join(map(numbers.digits, parts)) + port
+    return ("version " if found["v"] else "") + " point ".join(map(numbers.number, parts)) + port
 
 
 @rule(
@@ -65,12 +68,43 @@ def phone_number(found: Match) -> str:
 
 @rule(
     rf"(?i)(?<={START}(?:{CODE_WORDS})\.?"
-    r"(?: (?:is|was|in|with|at|on|us|me|no\.?|number)){0,2}:? ?)"
+    r"(?: (?:is|are|was|in|with|at|on|us|me|no\.?|number)){0,2}:? ?)"
     r"(?P<hash>#)?(?P<code>\d{3,}+(?:[ -]\d{2,}+)*+)(?![\p{L}%]|[.,:/]\d| (?!is|was|has)\p{L}+s\b)"
 )
 def named_code(found: Match) -> str:
     is_named = found.string[: found.start()].lower().rstrip().endswith("number")
     return ("number " if found["hash"] and not is_named else "") + spell(found["code"])
+
+
+@rule(
+    rf"{START}(?:0x[\dA-Fa-f]++|[A-Z]{{2}}\d\d(?: [A-Z\d]{{4}}){{3,7}}(?: \d{{1,3}})?"  # or an IBAN
+    r"|(?<=[xX*•]{2}[ -]?)\d{4}"  # what a mask leaves
+    r"|(?<=\p{Ll},? [A-Z]{2} )(?<!\b(?:ID|AM|PM) )\d{5}(?! \p{Ll}+s\b)"  # a state's ZIP code
+    rf"|(?<=\b(?i:call|dial|text) \d{{3}} or )\d{{3}}){END}(?![.,]\d)"
+)
+def code_by_shape(found: Match) -> str:
+    return spell(found[0])
+
+
+@rule(rf"{START}1-(8\d\d)-([A-Z][A-Z-]{{3,}}){END}")
+def vanity_number(found: Match) -> str:
+    prefix = "eight hundred" if found[1] == "800" else numbers.digits(found[1])
+    return f"one, {prefix}, {found[2].lower().replace('-', ' ')}"
+
+
+@rule(
+    r"(?<=\b(?i:seats?|gate|row|apartment|unit|room|flat|suite)(?: \d+[A-Z],?| or| and){0,6} )"
+    rf"(\d{{1,2}})([A-Z]){END}"
+)
+def place(found: Match) -> str:
+    """Its letter is no unit."""
+    return f"{numbers.number(found[1])} {found[2]}"
+
+
+@rule(rf"(?<![\w.,-])\d\d?(?:-\d\d?){{2,3}}{END}(?!-| ?=)")
+def record(found: Match) -> str:
+    """A team's formation, or its wins, losses and ties."""
+    return " ".join(map(numbers.number, found[0].split("-")))
 
 
 @rule(r"(?<![\w*#])\*[\d*]*\d#?")

@@ -23,7 +23,8 @@ UNITS = _table("""
     Gbps=gigabit per second/gigabits per second; Hz=hertz/hertz; kHz=kilohertz/kilohertz;
     MHz=megahertz/megahertz; GHz=gigahertz/gigahertz; W=watt; kW=kilowatt; MW=megawatt; GW=gigawatt;
     kWh=kilowatt hour; V=volt; kV=kilovolt; mA=milliamp; mAh=milliamp hour; dB=decibel; px=pixel;
-    cal|kcal=calorie; hp=horsepower/horsepower; kPa=kilopascal; °|º=degree; %=percent/percent;
+    cal|kcal=calorie; hp=horsepower/horsepower; kPa=kilopascal;
+    mmHg=millimeter of mercury/millimeters of mercury; °|º=degree; %=percent/percent;
     psi=pound per square inch/pounds per square inch; ¢=cent; "|″|in.=inch/inches; ′=foot/feet;
     °F|° F|℉=degree Fahrenheit/degrees Fahrenheit; °C|° C|℃=degree Celsius/degrees Celsius
 """)
@@ -71,7 +72,8 @@ ABBREVIATIONS = _table("""
     e.g.=for example; i.e.=that is; etc.|etc=et cetera; vs.|vs=versus; approx.=approximately;
     Dept.|dept.=department; w/o=without; w/=with; N/A|n/a=not applicable; P.O.=P O; a.k.a.=A K A;
     24/7=twenty-four seven; 9/11=nine eleven; 50/50=fifty fifty; 401(k)|401k=four oh one K;
-    and/or=and or; WWI=World War One; WWII=World War Two; C++=C plus plus; C#=C sharp; F#=F sharp
+    and/or=and or; WWI=World War One; WWII=World War Two; C++=C plus plus; C#=C sharp; F#=F sharp;
+    Q&A=Q and A; AT&T=A T and T; 20/20 vision=twenty twenty vision; 49ers=forty-niners
 """)
 SIGNS = _table("""
     &=and; @=at; +=plus; ==equals; ===|====is equal to; !=|≠=is not equal to; <=less than;

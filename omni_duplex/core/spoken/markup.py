@@ -23,9 +23,11 @@ def _compile(pattern: str) -> regex.Pattern[str]:
     return regex.compile(pattern, regex.MULTILINE | regex.VERSION1)
 
 
+# A sentence that only names an opener ("Add a <script> tag") opens no block.
 _BLOCK_START = _compile(
-    r"^[ \t]{0,8}(?P<fence>```|~~~)[^`\n]{0,200}$|(?P<comment><!--)"
-    r"|<(?P<tag>script|style)\b[^<>]{0,200}>"
+    r"^[ \t]{0,8}(?P<fence>`{3,8}|~{3,8})[^`\n]{0,200}$|(?<=[\s:])(?P<fence>```)\w{0,20}\r?$"
+    r"|(?<!`|\b(?i:an?|the|use|with|write|type) )"
+    r"(?:<!--|<(?P<tag>script|style)\b[^<>]{0,200}>(?! (?:tags?|elements?|blocks?|and|or)\b))"
 )
 _FRONT_MATTER_START = _compile(r"\A\s{0,8}---[ \t\r]*\n(?=[a-z_][\w-]*:)")
 _FRONT_MATTER_END = _compile(r"^(?:---|\.\.\.)[ \t\r]*$")
@@ -49,7 +51,7 @@ class Blocks:
             if self._end is None:
                 kept.append(unit[at : found.start()])
                 fence, tag = found["fence"], found["tag"]
-                closer = rf"^[ \t]{{0,8}}{fence}[`~]*[ \t\r]*$" if fence else tag and f"</{tag}>"
+                closer = rf"{fence}[`~]{{0,8}}[ \t\r]*$" if fence else tag and f"</{tag}>"
                 self._end = _compile(closer or "-->")
             else:
                 self._end = None
@@ -74,7 +76,9 @@ _REWRITES = [
         (r"^\[[^\[\]\n]{1,100}\]: \S+$|\[\^\w{1,20}\]", ""),  # link targets and footnote marks
         (r"!?\[([^\[\]\n]*+)\]\((?:[^()\n]|\([^()\n]*+\))*+\)", r"\1"),
         (r"<((?:https?://|[\w.+-]{1,64}@)[^<>\s]{1,2048})>", r"\1"),
+        (r"`</?(\w{1,20})>`", r"\1"),
         (rf"</?(?:{_TAGS})(?: [^<>\n=]*+=[^<>\n]*+| ?/)?>", " "),
+        (r"<(?!break\b)(\p{L}[\p{L} _-]{0,40})(?<! )>", r"\1"),  # a placeholder
         (r"(?<=\d)( ?)\*\1(?=\d)", " × "),
         (r"`|~~", ""),
         # Emphasis hugs its words. A star that stands free, or begins a code like *67, is a sign.
@@ -88,6 +92,7 @@ _REWRITES = [
         (r"\\(?=[*_`#\[\]()|~<>.!+-])", ""),
     )
 ]
+_LONE_STAR = _compile(r"(?<=\p{L})\*(?=\p{L})|(?<=\b\p{Lu})\*")  # as in "A*", if it pairs with none
 _TABLE_ROW = _compile(r"^ ?\|(.*)$")
 _ENTITY = _compile(r"&(?:[A-Za-z]\w{1,31}|#\d{1,7}|#[xX][\da-fA-F]{1,6});")
 _BREAK = _compile(r"<break\b([^<>]{0,200})>(?:</break>)?")
@@ -106,6 +111,8 @@ class Segment(NamedTuple):
 def segments(text: str) -> list[Segment]:
     """The text without its markup, cut at each <break>."""
     text = Blocks().outside(text)
+    if text.count("*") == 1:
+        text = _LONE_STAR.sub(r"\\*", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     text = _TABLE_ROW.sub(
@@ -118,6 +125,10 @@ def segments(text: str) -> list[Segment]:
 
 def without_markup(text: str) -> str:
     return " ".join(segment.text for segment in segments(text))
+
+
+def pictures(text: str) -> str:
+    return " ".join(_compile(EMOJI).findall(text))
 
 
 def has_sound(text: str) -> bool:

@@ -63,10 +63,14 @@ def roman_numeral(found: Match) -> str | None:
     if len(numeral) == 1 and (numeral not in "IVX" or not name.istitle()):
         return None
     # "I" is the pronoun if a verb may follow it.
-    if numeral == "I" and regex.match(
-        r" (?!was|is|and|ended|began|of|in|reigned|ruled|died|lasted|covers)\p{Ll}",
-        found.string,
-        pos=found.end(),
+    if (
+        numeral == "I"
+        and name != "War"
+        and regex.match(
+            r" (?!was|is|and|ended|began|of|in|reigned|ruled|died|lasted|covers)\p{Ll}",
+            found.string,
+            pos=found.end(),
+        )
     ):
         return None
     if regex.fullmatch(lexicon.ROMAN_LABELS, name.title()):
@@ -79,6 +83,18 @@ def roman_numeral(found: Match) -> str | None:
     return numbers.cardinal(value) if is_unmistakable else None
 
 
-@rule(any_of(lexicon.SIGNS))
+@rule(rf"{START}(?P<letter>AB|[A-FO])(?P<sign>[-−+])(?=[.,;:!?)]|\Z| (?!and|or|to)\p{{L}})")
+def grade_or_blood_type(found: Match) -> str:
+    is_blood = found["letter"] in ("AB", "O") or "blood" in found.string.lower()
+    plus, minus = ("positive", "negative") if is_blood else ("plus", "minus")
+    return f"{' '.join(found['letter'])} {plus if found['sign'] == '+' else minus}"
+
+
+@rule(r"(?<=\p{Lu}\p{Ll}+ )>(?= \p{Lu}\p{Ll})|(?<!\S)#(?=\p{L}{3})")
+def menu_path_or_hashtag(found: Match) -> str:
+    return "then" if found[0] == ">" else "hashtag"
+
+
+@rule(f"(?P<sign>{any_of(lexicon.SIGNS)})+")
 def sign(found: Match) -> str:
-    return f" {lexicon.SIGNS[found[0]]} "
+    return " ".join(lexicon.SIGNS[each] for each in found.captures("sign"))

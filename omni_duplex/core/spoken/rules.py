@@ -13,8 +13,10 @@ Match: TypeAlias = regex.Match[str]
 _Say: TypeAlias = Callable[[Match], str | None]  # None leaves the text to later rules
 
 START, END = r"(?<![\p{L}\p{N}])", r"(?![\p{L}\p{N}])"
-NUMBER = r"(?<![\d.])(?:(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|(?<!\w)\.\d++)"
+_GROUPED = r"(?:\d{1,3}(?:,\d{3})++|\d\d?(?:,\d\d){1,3},\d{3})(?!\d)"  # or in lakhs and crores
+NUMBER = rf"(?<![\d.])(?:(?:{_GROUPED}|\d++)(?:\.\d++)?|(?<!\w)\.\d++)"
 DASH = r"(?: ?[–—] ?|-| - )"
+_LETTER_A = regex.compile(r"\bA\b")  # espeak-ng would say the article
 _CLOSERS = regex.compile(r"[\p{Pe}\p{Quotation_Mark}]*\Z")
 
 
@@ -34,7 +36,7 @@ class Rule(NamedTuple):
         if (spoken := self.say(found)) is None:
             return found[0]
         text, start, end = found.string, found.start(), found.end()
-        words, count = spoken.split(), found[0].count(" ") + 1
+        words, count = _LETTER_A.sub("eigh", spoken).split(), found[0].count(" ") + 1
         cuts = [-(-index * len(words) // count) for index in range(count + 1)]
         said = " ".join("\t".join(words[cuts[at] : cuts[at + 1]]) for at in range(count))
         if found[0].endswith(".") and _CLOSERS.match(text, end):

@@ -9,14 +9,15 @@ from omni_duplex.core.spoken.rules import DASH, END, START, Match, any_of, rule
 _MONTH = rf"(?P<month>{any_of(MONTHS)})(?:(?<!May|June|July|\w{{5}})\.)?"
 _DAY = r"(?:3[01]|[12]\d|0?[1-9])"
 _TH = "(?:st|nd|rd|th)?"
-_YEAR = r"(?:1[1-9]|20)\d\d"
-_HALF = r" ?[AaPp](?:\.[Mm]\.?|[Mm])(?!\p{L})"
+_YEAR = r"(?:1[1-9]|20|(?<=\b(?:year|[Ii]n|by)\s)10)\d\d"
+_HALF = r"(?: ?[AaPp](?:\.[Mm]\.?|[Mm])|(?<=:\d\d)[ap])(?!\p{L})"
 _HOUR = r"(?:2[0-4]|[01]?\d)"
 _CLOCK = rf"{_HOUR}(?::[0-5]\d){{1,2}}"
 _TIME = rf"(?:(?:{_CLOCK}|{_HOUR}(?:\.[0-5]\d)?){_HALF}|{_CLOCK})"
 _BEFORE_YEARS = (
     "in|since|of|by|from|until|till|to|and|year|circa|around|before|after|between|early|late"
 )
+_COUNTS = regex.compile(r"(?<=\b[Ii]n )\S+ \d+ (?:people|\p{Ll}{3,}s)\b")  # "in May 20 people came"
 
 
 def _date(month: int, day: int, year: str) -> str | None:
@@ -57,6 +58,28 @@ def numeric_date(found: Match) -> str | None:
     return _date(second, first, year) if is_day_first else _date(first, second, year)
 
 
+@rule(
+    r"(?<![\w./-])(1[0-2]|0?[1-9])/(?:((?:19|20)\d\d)|(?<=\b(?i:exp\w*).{0,12}\d\d/)([2-4]\d))"
+    r"(?![\w/])"
+)
+def month_and_year(found: Match) -> str:
+    """A card's "08/27" could be a day as well, so it is read as printed."""
+    if found[2]:
+        return f"{MONTH_NAMES[int(found[1]) - 1]} {numbers.year(int(found[2]))}"
+    return f"{numbers.pair(int(found[1]))}, {numbers.pair(int(found[3]))}"
+
+
+@rule(rf"{START}FY ?((?:19|20)\d\d){END}")
+def fiscal_year(found: Match) -> str:
+    return f"F Y {numbers.year(int(found[1]))}"
+
+
+@rule(r"(?<![\w.,:])(\d\d?):([0-5]\d)\.(\d{1,3})(?![\w:]|\.\d)")
+def race_time(found: Match) -> str:
+    minutes, seconds = numbers.number(found[1]), numbers.pair(int(found[2]))
+    return f"{minutes} {seconds} point {numbers.digits(found[3])}"
+
+
 @rule(r"(?<=\b(?:[Oo]n|[Dd]ue|until|[Ee]xpires|dated) )(1[0-2]|0?[1-9])/(\d\d?)(?![\w/]| of\b)")
 def short_date(found: Match) -> str | None:
     day = int(found[2])
@@ -67,15 +90,17 @@ def short_date(found: Match) -> str | None:
     rf"{START}{_MONTH} (?:(?P<day>{_DAY}){_TH}(?:{DASH}(?P<last>{_DAY}){_TH})?"
     rf"(?:,? (?P<year>{_YEAR}))?|(?P<year>{_YEAR})){END}(?![:%]|[.,]\d)"
 )
-def month_first(found: Match) -> str:
+def month_first(found: Match) -> str | None:
+    if found[0][-1].isdigit() and not found["year"] and _COUNTS.match(found.string, found.start()):
+        return None
     days = " to ".join(numbers.ordinal(int(each)) for each in found.group("day", "last") if each)
     year = numbers.year(int(found["year"])) if found["year"] else ""
     return f"{MONTHS[found['month']]} {', '.join(filter(None, (days, year)))}"
 
 
 @rule(
-    rf"(?<![\w.,:])(?P<day>{_DAY}){_TH}(?: of)? {_MONTH}"
-    rf"(?:,? (?P<year>{_YEAR}))?{END}(?! \d\d?\b)"
+    rf"(?<![\w.,:])(?P<day>{_DAY}){_TH}(?: of |[ -]){_MONTH}"
+    rf"(?:(?:,? |-)(?P<year>{_YEAR}))?{END}(?! \d\d?\b)"
 )
 def day_first(found: Match) -> str:
     article = "" if found.string[: found.start()].lower().endswith("the ") else "the "

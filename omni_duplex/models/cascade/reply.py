@@ -17,7 +17,7 @@ from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import ReadAloud, Settings
 from omni_duplex.core.splitter import has_speech
 from omni_duplex.core.spoken import MAX_LEFT_OUT_CHARACTERS
-from omni_duplex.core.spoken.markup import Blocks, has_sound, without_markup
+from omni_duplex.core.spoken.markup import Blocks, has_sound, pictures, without_markup
 from omni_duplex.models.cascade.chat import CallPiece, Finish, Piece
 from omni_duplex.models.cascade.language import ReplyVoice
 from omni_duplex.runtime.output_queue import OutputQueue
@@ -126,6 +126,7 @@ class Reply:
         settings, untold, sent_samples = self._settings, phrase, 0
         to_read = self._blocks.outside(phrase)
         if not has_sound(to_read):
+            self._note_left_out(pictures(to_read))
             await self._outputs.put(Text(self._id, phrase))
             return
         voice = self._voice.for_phrase(to_read) if self._voice else settings.voice
