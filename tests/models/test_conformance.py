@@ -16,6 +16,7 @@ from omni_duplex.models import ModelOptions, load_model, registry
 from omni_duplex.models.conformance import CHECKS
 from omni_duplex.runtime.frame_loop import DuplexConversation
 from omni_duplex.runtime.resources import Resources
+from tests.support import kokoro
 from tests.support.cascade import shared_cascade
 from tests.support.echo_family import BEEP, Echo, EchoConversation, EchoFamily
 from tests.support.marks import hardware_marks
@@ -28,6 +29,7 @@ CARDS = hardware_marks(res={"cuda": ["H100", "H800", "B200"], "npu": "A3"}, num_
 # A family's model, its facets, and the level at which it runs on a card, if it can.
 CASES = {
     "cascade": ("cascade", {CONVERSES, SPEAKS, TRANSCRIBES}, pytest.mark.advanced_model),
+    "kokoro": (None, {SPEAKS}, None),  # a folder that is made when it is needed
     "minicpmo": (str(TINY), {CONVERSES, SPEAKS}, pytest.mark.core_model),
     "piper": ("en_US-ljspeech-medium", {SPEAKS}, None),
     "whisper": ("openai/whisper-tiny", {TRANSCRIBES}, pytest.mark.advanced_model),
@@ -43,15 +45,17 @@ def cases():
                 yield pytest.param(family, check, marks=marks, id=f"{family}-{place}-{check}")
 
 
-def load(family, platform="cpu"):
-    options = ModelOptions(CASES[family][0], platform, "float32", max_sessions=2, max_context=2048)
+def load(family, platform="cpu", model=None):
+    options = ModelOptions(
+        model or CASES[family][0], platform, "float32", max_sessions=2, max_context=2048
+    )
     installed = registry.families() | {"echo": EchoFamily()}
     with patch.object(registry, "families", lambda: installed):
         return load_model(options)
 
 
 @pytest.fixture(scope="module")
-def loaded():
+def loaded(tmp_path_factory):
     """Gives a family's model, and closes the one before it."""
     models = {}
 
@@ -59,7 +63,9 @@ def loaded():
         if key not in models:
             while models:
                 models.popitem()[1].close()
-            models[key] = load(*key)
+            is_kokoro = key[0] == "kokoro"
+            folder = is_kokoro and kokoro.checkpoint(tmp_path_factory.mktemp("kokoro"), ["af_new"])
+            models[key] = load(*key, folder and str(folder))
         return models[key]
 
     yield get

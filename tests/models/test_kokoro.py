@@ -27,6 +27,7 @@ from omni_duplex.models import ModelOptions, load_model, registry
 from omni_duplex.models.kokoro.network import Network
 from omni_duplex.models.kokoro.phonemes import to_phonemes
 from omni_duplex.runtime.phonemizer import Phonemizer
+from tests.support.kokoro import FILES, REPOSITORY, checkpoint
 from tests.support.priority import urgent
 from tests.support.server import serve
 from tests.support.speech_stream import of, stream
@@ -34,22 +35,8 @@ from tests.support.speech_stream import of, stream
 pytestmark = pytest.mark.cpu
 core, advanced = pytest.mark.core_model, pytest.mark.advanced_model
 
-REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
-FILES = ["config.json", "tokenizer.json", "onnx/model.onnx"]
 RATE = 24_000
 MADE_UP_VOICES = ["af_madeup", "bm_madeup", "hf_madeup", "pf_madeup", "jf_madeup", "zm_madeup"]
-
-
-def checkpoint(folder, made_up_voices=()):
-    """A folder in the hub's layout. A made-up voice's style is all zeros."""
-    source = hub.fetch(REPOSITORY, FILES)
-    (folder / "onnx").mkdir(parents=True)
-    for name in FILES:
-        (folder / name).symlink_to(source / name)
-    for name in made_up_voices:
-        (folder / "voices").mkdir(exist_ok=True)
-        np.zeros((510, 256), np.float32).tofile(folder / "voices" / f"{name}.bin")
-    return folder
 
 
 @pytest.fixture(scope="module")

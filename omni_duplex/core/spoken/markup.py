@@ -78,7 +78,7 @@ _REWRITES = [
         (r"<((?:https?://|[\w.+-]{1,64}@)[^<>\s]{1,2048})>", r"\1"),
         (r"`</?(\w{1,20})>`", r"\1"),
         (rf"</?(?:{_TAGS})(?: [^<>\n=]*+=[^<>\n]*+| ?/)?>", " "),
-        (r"<(?!break\b)(\p{L}[\p{L} _-]{0,40})(?<! )>", r"\1"),  # a placeholder
+        (r"(?<!\w)<(?!break\b)(\p{L}[\p{L} _-]{0,40})(?<! )>", r"\1"),  # a placeholder
         (r"(?<=\d)( ?)\*\1(?=\d)", " × "),
         (r"`|~~", ""),
         # Emphasis hugs its words. A star that stands free, or begins a code like *67, is a sign.
