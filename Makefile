@@ -87,7 +87,7 @@ $(BIN)/python $(FLOORS_VENV)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.serve: pyproject.toml | $(BIN)/python
-	$(BIN)/python $(PIP_INSTALL) torch==$(TORCH) -e '.[cascade]'
+	$(BIN)/python $(PIP_INSTALL) torch==$(TORCH) -e '.[cascade,webrtc]'
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from omni_duplex.core.items import FunctionCall, Item, Message
+from omni_duplex.core.items import FunctionCall, Item, Message, Span
 from omni_duplex.core.outputs import Ended, InputRejected, UnitEnded
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import Settings
@@ -84,6 +84,7 @@ class TextDelta:
     place: Place
     text: str
     is_transcript: bool
+    spans: tuple[Span, ...] = ()  # where in the item's audio it is spoken
 
 
 @dataclass(frozen=True)

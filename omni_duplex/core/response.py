@@ -54,10 +54,10 @@ class OpenResponse:
                     item.audio_samples,
                     output.spans or [Span(text, 0, output.spoken_samples)],
                 )
-                placed = (Span(p.text, at + p.start_sample, at + p.end_sample) for p in parts)
+                placed = tuple(Span(p.text, at + p.start_sample, at + p.end_sample) for p in parts)
                 spans = (*item.spans, *placed) if item.is_audio else ()
                 self._store(replace(item, text=(item.text or "") + text, spans=spans))
-                told.append(events.TextDelta(self._place(item), text, item.is_audio))
+                told.append(events.TextDelta(self._place(item), text, item.is_audio, placed))
             case outputs.Audio(samples=samples):
                 item = self._message(told)
                 self._store(replace(item, audio_samples=item.audio_samples + len(samples)))

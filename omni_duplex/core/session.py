@@ -43,6 +43,7 @@ class Session:
         self._responses: dict[str, OpenResponse] = {}
         self._phases = Phases(RESPONSE_TRANSITIONS, ResponsePhase.NONE)
         self._latest_id: str | None = None  # of the responses that write to the conversation
+        self._owed_settings: Settings | None = None  # of the owed answer, if not the session's
         self._seed = self._seed_of(settings)
         self._answered_if_words: set[str] = set()  # committed clips that await their transcript
 
@@ -189,6 +190,14 @@ class Session:
     def respond_unless_busy(self) -> list[Event]:
         return [] if self.active_response_id else self.create_response()
 
+    def respond_when_free(self, settings: Settings) -> list[Event]:
+        """Respond after the active response. While the user speaks, their turn's answer will do."""
+        if self._input.phase is InputPhase.SPEAKING:
+            return []
+        self._phases.advance("turn_ends")
+        self._owed_settings = settings
+        return self._answer_if_owed()
+
     def cancel_response(self, response_id: str | None = None) -> list[Event]:
         if self._phases.now is ResponsePhase.INTERRUPTED and response_id in (
             None,
@@ -262,6 +271,7 @@ class Session:
             return told
         if detection.create_response and not self.settings.duplex.model_decides:
             self._phases.advance("turn_ends")
+            self._owed_settings = None
         return told + self._answer_if_owed()
 
     def _on_transcript(
@@ -290,7 +300,8 @@ class Session:
         return [events.InputCommitted(item.id, previous_id), events.ItemAdded(item, previous_id)]
 
     def _answer_if_owed(self) -> list[Event]:
-        return self._answer() if self._phases.now is ResponsePhase.OWED else []
+        is_owed = self._phases.now is ResponsePhase.OWED
+        return self._answer(settings=self._owed_settings) if is_owed else []
 
     def _answer_if_words(
         self, output: outputs.Transcript | outputs.TranscriptFailed
@@ -300,9 +311,11 @@ class Session:
         has_words = isinstance(output, outputs.Transcript) and output.text.strip()
         return self._answer() if was_awaited and has_words and not self.active_response_id else []
 
-    def _answer(self, items: tuple[Item, ...] | None = None) -> list[Event]:
+    def _answer(
+        self, items: tuple[Item, ...] | None = None, settings: Settings | None = None
+    ) -> list[Event]:
         try:
-            return self.create_response(items=items)
+            return self.create_response(settings, items=items)
         except Refused as refusal:
             # No client event to answer with an error, so the response itself reports it.
             self._seed.is_owed = False

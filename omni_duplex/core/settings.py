@@ -103,4 +103,5 @@ class Settings:
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool | None = None
     duplex: Duplex = Duplex()
+    max_lead_s: float | None = None  # of speech ahead of its listener, where the server plays it
     model_options: object = None  # the family's `session_options`, which core never reads

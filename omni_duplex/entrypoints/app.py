@@ -16,6 +16,7 @@ from omni_duplex.core.model import Capabilities
 from omni_duplex.entrypoints import realtime, speech
 from omni_duplex.entrypoints.errors import handle_errors
 from omni_duplex.entrypoints.guards import Access, Guards
+from omni_duplex.entrypoints.ice_options import IceOptions
 from omni_duplex.entrypoints.openapi import DESCRIPTION, v1_route
 from omni_duplex.entrypoints.realtime.session_manager import SessionManager
 from omni_duplex.entrypoints.service import Service
@@ -40,7 +41,9 @@ class ModelList(BaseModel):
     data: list[ServedModel]
 
 
-def create_app(service: Service, access: Access | None = None) -> FastAPI:
+def create_app(
+    service: Service, access: Access | None = None, ice: IceOptions | None = None
+) -> FastAPI:
     """The host loads the model before, and awaits `service.drain()` and closes the model after."""
     access = access or Access()
     app = FastAPI(title="omni-duplex", version=__version__, description=DESCRIPTION, redoc_url=None)
@@ -52,8 +55,9 @@ def create_app(service: Service, access: Access | None = None) -> FastAPI:
             allow_origins=access.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
+            expose_headers=["Location"],  # a WebRTC call's id
         )
-    app.include_router(realtime.router(SessionManager(service)))
+    app.include_router(realtime.router(SessionManager(service), ice or IceOptions()))
     app.include_router(speech.router(service))
     app.include_router(_status_router(service))
     app.include_router(_playground_router(), include_in_schema=False)

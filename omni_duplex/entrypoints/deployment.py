@@ -1,6 +1,7 @@
 """Everything an operator chooses, from flags, the environment and a deploy file, in that order."""
 
 import difflib
+import ipaddress
 import os
 import shlex
 from collections.abc import Hashable, Mapping
@@ -12,6 +13,8 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from omni_duplex.core.errors import SetupError
+from omni_duplex.entrypoints.api_keys import read_api_keys
+from omni_duplex.entrypoints.ice_options import IceOptions, read_ice_servers
 from omni_duplex.entrypoints.limits import Limits
 from omni_duplex.models.options import ModelOptions
 
@@ -28,6 +31,21 @@ def _words(value: object) -> object:
 
 def _origins(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _keys(value: object) -> object:
+    """One key is a string, however it was given."""
+    if isinstance(value, str) and "\n" in value:
+        value = [line.strip() for line in value.splitlines() if line.strip()]
+    if value is None:
+        return None
+    read_api_keys(value)
+    given = tuple(value) if isinstance(value, list | tuple) else (value,)
+    return given[0] if len(given) == 1 and isinstance(given[0], str) else given
 
 
 def _models(value: object) -> object:
@@ -52,11 +70,20 @@ class Deployment(BaseModel):
     revision: str | None = Field(None, description="the model's branch, tag or commit on the hub")
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
-    api_key: str | None = Field(
-        None, repr=False, description=f"key for every /v1 route, or set {_ENVIRONMENT['api_key']}"
+    api_key: Annotated[str | tuple[Any, ...] | None, BeforeValidator(_keys)] = Field(
+        None,
+        repr=False,
+        description="key for every /v1 route, or name=NAME,key=KEY,max_sessions=N; repeat it, "
+        f"or set {_ENVIRONMENT['api_key']} with one on each line",
     )
     allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = Field(
         (), description="other sites whose pages may call the server, comma-separated, or *"
+    )
+    ice_server: Annotated[tuple[str, ...], BeforeValidator(_listed)] = Field(
+        (), repr=False, description="WebRTC: stun:HOST or turn:USER:PASSWORD@HOST; can be repeated"
+    )
+    public_address: str | None = Field(
+        None, description="WebRTC: an IP address from which a NAT forwards UDP to this machine"
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="how much to log"
@@ -114,6 +141,17 @@ class Deployment(BaseModel):
                 raise ValueError(f"{origin!r} needs its scheme, as in https://{origin}")
         return tuple(origin.lower().rstrip("/") for origin in origins)
 
+    @field_validator("ice_server")
+    @classmethod
+    def _as_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        read_ice_servers(urls)
+        return urls
+
+    @field_validator("public_address")
+    @classmethod
+    def _as_an_ip_address(cls, address: str | None) -> str | None:
+        return address and str(ipaddress.ip_address(address))
+
     @field_validator("family_options")
     @classmethod
     def _without_flags(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +166,9 @@ class Deployment(BaseModel):
             if value < 0 or (value == 0 and name not in ("resume_grace_s", "drain_timeout_s")):
                 raise ValueError(f"{name} must be above 0")
         return limits
+
+    def ice_options(self, host: str) -> IceOptions:
+        return IceOptions(host, read_ice_servers(self.ice_server), self.public_address)
 
     @property
     def model_options(self) -> ModelOptions:

@@ -1,50 +1,21 @@
 """ASGI middleware in front of every `/v1` route: who may call, and how much they may ask."""
 
 import asyncio
-import hmac
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_duplex.core.errors import Exhausted, Refused
+from omni_duplex.entrypoints.access import CALLER, Access
 from omni_duplex.entrypoints.errors import error_response
 from omni_duplex.entrypoints.pacing import PacedReceive
 from omni_duplex.entrypoints.service import Service
 
-_KEY_SUBPROTOCOL = "openai-insecure-api-key."
+__all__ = ["Access", "Guards"]
 
-
-@dataclass(frozen=True)
-class Access:
-    api_key: str | None = field(default=None, repr=False)
-    allowed_origins: tuple[str, ...] = ()  # beside the server's own; "*" allows any
-
-    def check(self, scope: Scope) -> None:
-        headers = Headers(scope=scope)
-        origin = headers.get("origin")
-        if origin is not None and not self._allows(origin, headers.get("host", "")):
-            raise Refused(
-                "origin_not_allowed",
-                f"Pages from {origin} may not use this server. See --allowed-origins.",
-            )
-        if self.api_key is None:
-            return
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        keys = [bearer.strip()] if scheme.lower() == "bearer" else []
-        for offered in scope.get("subprotocols", ()):
-            if offered.startswith(_KEY_SUBPROTOCOL):
-                keys.append(offered.removeprefix(_KEY_SUBPROTOCOL))
-        expected = self.api_key.encode()
-        if not any(hmac.compare_digest(key.encode(errors="replace"), expected) for key in keys):
-            raise Refused("invalid_api_key", "The API key is missing or wrong.")
-
-    def _allows(self, origin: str, host: str) -> bool:
-        if "*" in self.allowed_origins or origin in self.allowed_origins:
-            return True
-        return origin.partition("://")[2].lower() == host.lower()
+_SESSION_PATHS = ("/v1/realtime", "/v1/live/sessions")
 
 
 class Guards:
@@ -61,11 +32,12 @@ class Guards:
         if not path.startswith(("/v1", f"{root}/v1")):
             return await self._app(scope, receive, send)
         try:
-            self._access.check(scope)
+            scope[CALLER] = caller = self._access.check(scope)
         except Refused as refusal:
             return await self._refuse(refusal, scope, receive, send)
+        self._service.metrics.key_requests.labels(caller.key_name).inc()
         if scope["type"] == "websocket":
-            paced = PacedReceive(receive, self._service, path.endswith("/realtime"))
+            paced = PacedReceive(receive, self._service, path.endswith(_SESSION_PATHS))
             return await self._app(scope, paced, _selecting_subprotocol(scope, send))
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)

@@ -10,9 +10,11 @@ DESCRIPTION = """\
 OpenAI's audio API. A server holds one model, and any `model` in a request means it.
 A route that the model cannot serve answers 400 with the code `unsupported_model`.
 
-OpenAPI cannot describe the two WebSockets, which take the same key:
+OpenAPI cannot describe the WebSockets, which take the same key:
 
 - `/v1/realtime`: conversations, in OpenAI's Realtime protocol or, with `?duplex=1`, vllm-omni's.
+  With `?call_id=` it is a sideband of a call.
+- `/v1/live/sessions`: conversations in OpenAI's Live protocol. `/{id}/attach` is a sideband.
 - `/v1/audio/speech/stream`: speech from text that is still being written.
 """
 
@@ -43,3 +45,9 @@ def v1_route(success: dict[str, Any] | None = None) -> dict[str, Any]:
         500: {"model": ErrorBody, "description": "The server failed; its log says why"},
     }
     return {"dependencies": [Depends(_BEARER)], "responses": responses}
+
+
+def json_body(example: dict[str, Any]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that parses its own body."""
+    media = {"schema": {"type": "object"}, "example": example}
+    return {"requestBody": {"content": {"application/json": media}}}

@@ -98,11 +98,12 @@ class Replica:
         model = await asyncio.to_thread(load_model, deployment.model_options)
         self._service = Service(model, deployment.limits)
         self._access = Access(deployment.api_key, deployment.allowed_origins)
+        self._ice = deployment.ice_options("0.0.0.0")  # media goes to the replica, past the proxy
         self._exporting = asyncio.create_task(_export(self._service.metrics.registry))
         settle_collector()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service, self._access)
+        return create_app(self._service, self._access, self._ice)
 
     async def check_health(self) -> None:
         if self._service.status == "failed":

@@ -19,6 +19,7 @@ from omni_duplex.core.errors import Exhausted, SetupError
 from omni_duplex.entrypoints.app import create_app
 from omni_duplex.entrypoints.errors import error_fields
 from omni_duplex.entrypoints.guards import Access
+from omni_duplex.entrypoints.ice_options import IceOptions
 from omni_duplex.entrypoints.service import Service
 
 logger = logging.getLogger(__name__)
@@ -67,10 +68,12 @@ def answering_not_ready(listener: socket.socket) -> Iterator[None]:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, access: Access | None = None) -> None:
+    def __init__(
+        self, service: Service, access: Access | None = None, ice: IceOptions | None = None
+    ) -> None:
         super().__init__(
             uvicorn.Config(
-                create_app(service, access),
+                create_app(service, access, ice),
                 ws_max_size=service.limits.max_frame_bytes,
                 ws_per_message_deflate=False,  # deflating audio costs far more than it saves
                 ws_ping_timeout=service.limits.idle_timeout_s,  # a pong may queue behind audio

@@ -8,10 +8,11 @@ from typing import Literal, TypeAlias
 
 from omni_duplex.core.errors import Exhausted
 from omni_duplex.core.model import Model
+from omni_duplex.entrypoints.api_keys import Caller
 from omni_duplex.entrypoints.limits import Limits
 from omni_duplex.entrypoints.metrics import Metrics
 
-Work: TypeAlias = Literal["session", "speech stream", "HTTP request"]
+Work: TypeAlias = Literal["session", "speech stream", "HTTP request", "WebRTC call"]
 
 _LAST_EVENTS_S = 2.0  # for the last events to reach clients after the drain's deadline
 
@@ -27,8 +28,10 @@ class Service:
             "session": (model.max_sessions, metrics.sessions_active),
             "speech stream": (limits.max_speech_streams, metrics.speech_streams_active),
             "HTTP request": (limits.max_http_requests, metrics.http_requests_active),
+            "WebRTC call": (limits.max_webrtc_calls, metrics.webrtc_calls_active),
         }
         self._admitted: Counter[Work] = Counter()
+        self._sessions_by_key: Counter[str] = Counter()
         self._users = 0
         self._unused = asyncio.Event()
         self._unused.set()
@@ -57,6 +60,24 @@ class Service:
                 yield
         finally:
             self._admitted[work] -= 1
+
+    def is_at_quota(self, caller: Caller) -> bool:
+        return self._sessions_by_key[caller.key_name] == caller.max_sessions
+
+    @contextmanager
+    def admit_session(self, caller: Caller) -> Iterator[None]:
+        name = caller.key_name
+        if self.is_at_quota(caller):
+            raise Exhausted(f"All {caller.max_sessions} sessions of the API key {name} are in use.")
+        with (
+            self.admit("session"),
+            self.metrics.key_sessions_active.labels(name).track_inprogress(),
+        ):
+            self._sessions_by_key[name] += 1
+            try:
+                yield
+            finally:
+                self._sessions_by_key[name] -= 1
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

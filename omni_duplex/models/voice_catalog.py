@@ -14,6 +14,11 @@ OPENAI_VOICES = (  # clients send these whatever the server is
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
     *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
 )
+_ALIASES = (  # with the names that only Live has
+    *OPENAI_VOICES,
+    *("beacon", "bossa", "cinder", "delta", "gleam", "meridian"),
+    *("quartz", "ripple", "shida", "stone", "tempo", "vesper", "willow"),
+)
 _NAMED_CODES = """
     albanian:sq arabic:ar armenian:hy basque:eu bengali:bn bulgarian:bg catalan:ca chinese:zh
     croatian:hr czech:cs danish:da dutch:nl english:en estonian:et farsi:fa finnish:fi french:fr
@@ -53,7 +58,7 @@ class VoiceCatalog:
         alias = name.lower()
         if asked.name and (known := [each for each in self.languages if each.lower() == alias]):
             return replace(asked, name=known[0])
-        if alias != DEFAULT_ALIAS and alias not in OPENAI_VOICES:
+        if alias != DEFAULT_ALIAS and alias not in _ALIASES:
             raise self.refusal(name, param)
         if language and self._speakers(language):
             return replace(asked, name=self.stand_in(alias, language))
@@ -68,15 +73,15 @@ class VoiceCatalog:
         A name gets its namesake. The others share out the rest in order, so that they differ.
         """
         voices = self._speakers(language) if language else next(iter(self.by_language.values()), [])
-        if alias not in OPENAI_VOICES or not voices:
+        if alias not in _ALIASES or not voices:
             return next(iter(voices), None)
         namesakes = {
             name: voice
-            for name in OPENAI_VOICES
+            for name in _ALIASES
             for voice in reversed(voices)
             if voice.endswith(f"_{name}")
         }
-        others = [name for name in OPENAI_VOICES if name not in namesakes]
+        others = [name for name in _ALIASES if name not in namesakes]
         spare = sorted(voices, key=lambda voice: voice in namesakes.values())
         return namesakes.get(alias) or spare[others.index(alias) % len(spare)]
 

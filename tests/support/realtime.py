@@ -18,7 +18,7 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 TIMEOUT_S = 120
-_GA_EVENT = TypeAdapter(RealtimeServerEvent)
+GA_EVENT = TypeAdapter(RealtimeServerEvent)
 _BETA_EVENT = TypeAdapter(BetaServerEvent)
 
 
@@ -66,7 +66,8 @@ class Client:
         assert event["event_id"] not in self._event_ids
         self._event_ids.add(event["event_id"])
         response_id = event.get("response_id") or event.get("response", {}).get("id")
-        assert response_id not in self._ended_responses, f"{event['type']} after response.done"
+        if not event["type"].startswith("output_audio_buffer."):
+            assert response_id not in self._ended_responses, f"{event['type']} after response.done"
         if event["type"] == "response.done":
             self._ended_responses.add(response_id)
         self.log.append(event)
@@ -96,7 +97,7 @@ async def sdk_client(served, beta=False, api_key="unused", model="gpt-realtime")
         options = {"proxy": None}
         async with realtime.connect(model=model, websocket_connection_options=options) as socket:
             client = Client(
-                socket, socket.send, socket.recv_bytes, _BETA_EVENT if beta else _GA_EVENT
+                socket, socket.send, socket.recv_bytes, _BETA_EVENT if beta else GA_EVENT
             )
             assert (await client.receive())["type"] == "session.created"
             yield client

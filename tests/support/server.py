@@ -59,10 +59,10 @@ class Served:
 
 
 @contextmanager
-def serve(model, limits=None, api_key=None, allowed_origins=()):
+def serve(model, limits=None, api_key=None, allowed_origins=(), ice=None):
     """Yield a `Served`. The server drains on exit; closing the model is left to the caller."""
     service = Service(model, limits)
-    server = Server(service, Access(api_key, tuple(allowed_origins)))
+    server = Server(service, Access(api_key, tuple(allowed_origins)), ice)
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     def run():

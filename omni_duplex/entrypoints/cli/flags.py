@@ -10,6 +10,7 @@ from omni_duplex.entrypoints.deployment import Deployment, load_deployment
 from omni_duplex.entrypoints.limits import Limits
 
 LOADING_FLAGS = ("revision", "load_format", "family_options")  # of every command that takes a model
+_REPEATED = ("tts", "api_key", "ice_server")
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -22,12 +23,15 @@ def add_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     parser.add_argument("--deploy-config", type=Path, metavar="FILE", help="a YAML deploy file")
     for name in names:
         field, meaning = Deployment.model_fields[name], _meaning(name)
+        metavar: str | None = name.split("_")[-1].upper()
         if name == "family_options":
             parser.add_argument(
                 "--family-option", action="append", type=_pair, metavar="KEY=VALUE", help=meaning
             )
-        elif name == "tts":
-            parser.add_argument(_flag(name), action="append", default=SUPPRESS, help=meaning)
+        elif name in _REPEATED:
+            parser.add_argument(
+                _flag(name), action="append", metavar=metavar, default=SUPPRESS, help=meaning
+            )
         elif field.annotation in (bool, bool | None):
             parser.add_argument(
                 _flag(name), action=BooleanOptionalAction, default=SUPPRESS, help=meaning
@@ -36,7 +40,7 @@ def add_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
             choices = (
                 get_args(field.annotation) if get_origin(field.annotation) is Literal else None
             )
-            metavar = None if choices else name.split("_")[-1].upper()
+            metavar = None if choices else metavar
             parser.add_argument(
                 _flag(name), choices=choices, metavar=metavar, default=SUPPRESS, help=meaning
             )

@@ -54,7 +54,8 @@ def _run(arguments: Namespace) -> int:
             model = load_model(deployment.model_options)
         with closing(model):
             access = Access(deployment.api_key, deployment.allowed_origins)
-            server = Server(Service(model, deployment.limits), access)
+            ice = deployment.ice_options(str(address))
+            server = Server(Service(model, deployment.limits), access, ice)
             server.exits_process = True
             settle_collector()
             server.run([listener])

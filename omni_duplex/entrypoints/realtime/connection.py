@@ -1,42 +1,50 @@
 """A session's life, from its slot to its last event, on any transport.
 
-Two tasks run it: the pump takes the model's outputs, and `run` watches the clock. Behind a
-transport that is not writable the pump stops asking, which pauses this session's share of the model
-and no other.
+The pump takes the model's outputs, `run` watches the clock, and where the server paces the audio
+a third task plays it. Behind a transport that is not writable the pump stops asking, which pauses
+this session's share of the model and no other.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
+from typing import TypeAlias
 
-from omni_duplex.core.errors import Refused
+from omni_duplex.core.errors import Exhausted, Refused
 from omni_duplex.core.items import new_id
-from omni_duplex.core.model import Conversation, Heard
+from omni_duplex.core.model import Conversation
 from omni_duplex.core.outputs import Ending
-from omni_duplex.core.pcm import Samples
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
 from omni_duplex.core.phases import Phases
 from omni_duplex.core.session import Session
-from omni_duplex.entrypoints.realtime.protocol.client_events import ClientEvents
 from omni_duplex.entrypoints.realtime.protocol.config import Config
-from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
 from omni_duplex.entrypoints.realtime.protocol.objects import Json
-from omni_duplex.entrypoints.realtime.protocol.server_events import error_event
-from omni_duplex.entrypoints.realtime.transports.base import CloseReason, Transport
+from omni_duplex.entrypoints.realtime.protocol.translation import Translation
+from omni_duplex.entrypoints.realtime.transports.base import (
+    CLOSED,
+    DISCONNECTED,
+    EXPIRED,
+    FAILED,
+    IDLE,
+    LEFT,
+    SHUTDOWN,
+    SLOW_READER,
+    CloseReason,
+    Links,
+    Transport,
+)
 
 logger = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 0.5
+_MAX_PLAYOUT_S = 120  # for a model that does not keep to its settings' `max_lead_s`
+_MAX_CATCH_UP_S = 0.2  # a longer stall is skipped: a burst would stay in the listener's buffer
+_MAX_SIDEBANDS = 4
 
-CLOSED = CloseReason("client_closed", "The client closed the session.")
-DISCONNECTED = CloseReason("disconnected", "The client went away.")
-_IDLE = CloseReason("idle_timeout", "The session was idle for too long.")
-_EXPIRED = CloseReason("session_expired", "The session reached its maximum length.")
-_SLOW_READER = CloseReason("slow_reader", "The client stopped reading its events.")
-_SHUTDOWN = CloseReason("server_shutdown", "The server is shutting down.")
-_FAILED = CloseReason("server_error", "The session failed; the server's log says why.")
+Translator: TypeAlias = Callable[[str, Session, Config, Links], Translation]
 
 
 class Phase(Enum):
@@ -56,10 +64,16 @@ _TRANSITIONS = {
 
 class Connection:
     def __init__(
-        self, conversation: Conversation, config: Config, transport: Transport, slot: ExitStack
+        self,
+        conversation: Conversation,
+        config: Config,
+        transport: Transport,
+        translator: Translator,
+        slot: ExitStack,
     ) -> None:
         self.id = new_id("sess")
         self.transport = transport
+        self.key_name = config.caller.key_name
         self.close_reason: CloseReason | None = None
         self.released = asyncio.Event()  # its slot and its memory are free
         self._phases = Phases(_TRANSITIONS, Phase.CONNECTED)
@@ -68,7 +82,9 @@ class Connection:
         self._conversation = conversation
         self._slot = slot
         self._session = Session(conversation, config.settings, self._limits.max_input_buffer_s)
-        self.client_events = ClientEvents(self.id, self._session, config, transport)
+        self._links = Links(transport)
+        self.translation = translator(self.id, self._session, config, self._links)
+        self._handling = asyncio.Lock()  # events of the caller and of sidebands take turns
         self._opened_s = self._last_heard_s = time.monotonic()
         self._ending = asyncio.Event()
         self._connected = asyncio.Event()
@@ -83,19 +99,32 @@ class Connection:
         return self._phases.allows("end")
 
     async def receive_event(self, event: Json) -> None:
-        with self._receiving(event.get("event_id")):
-            await self.client_events.handle(event)
-        if self.client_events.asks_to_close:
+        async with self._handling:
+            with self._receiving(event.get("event_id")):
+                await self.translation.handle(event)
+        if self.translation.asks_to_close:
             self.end(CLOSED)
 
-    async def receive_audio(self, samples: Samples, rate_hz: int) -> None:
-        """From an audio track. It is an append without hints."""
-        with self._receiving(None):
-            await self.client_events.hear(Heard(samples), rate_hz)
+    def receive_audio(self, samples: Samples, rate_hz: int) -> None:
+        """A packet from an audio track."""
+        if self.is_open:
+            with self._receiving(None):
+                self.translation.hear_track(samples, rate_hz)
 
     def refuse(self, refusal: Refused, event_id: object = None) -> None:
         logger.debug("%s: refused an event: %s", self.id, refusal.code)
-        self.transport.send_event(error_event(refusal, self._service.metrics, event_id))
+        self.translation.refuse(refusal, event_id)
+
+    @contextmanager
+    def attached(self, sideband: Transport) -> Iterator[None]:
+        if len(self._links.sidebands) >= _MAX_SIDEBANDS:
+            raise Exhausted(f"A session has at most {_MAX_SIDEBANDS} sidebands.")
+        self._links.sidebands.append(sideband)
+        self.translation.greet(sideband)
+        try:
+            yield
+        finally:
+            self._links.sidebands.remove(sideband)
 
     def suspend(self) -> None:
         logger.info("%s: connection lost; it can be resumed", self.id)
@@ -111,11 +140,15 @@ class Connection:
             self._advance("end")
             self.close_reason = reason
             self._ending.set()
-            self.transport.stop_reading()
+            self._links.stop_reading()
 
     async def run(self) -> None:
-        logger.info("%s: opened (%s)", self.id, self.client_events.config.dialect.value)
-        pump = asyncio.create_task(self._pump())
+        config = self.translation.config
+        protocol = config.dialect.value + " over WebRTC" * config.has_track
+        logger.info("%s: opened (%s) with the API key %s", self.id, protocol, self.key_name)
+        tasks = [asyncio.create_task(self._guarded(self._pump))]
+        if config.is_paced:
+            tasks.append(asyncio.create_task(self._guarded(self._play)))
         try:
             while self.is_open:
                 with suppress(TimeoutError):
@@ -124,9 +157,10 @@ class Connection:
                 if reason := self._overdue():
                     self.end(reason)
         finally:
-            self.end(_SHUTDOWN)
-            pump.cancel()
-            await self._release(pump, self.close_reason or _SHUTDOWN)
+            self.end(SHUTDOWN)
+            for task in tasks:
+                task.cancel()
+            await self._release(tasks, self.close_reason or SHUTDOWN)
 
     def _advance(self, cause: str) -> None:
         was_suspended = self.phase is Phase.SUSPENDED
@@ -148,48 +182,67 @@ class Connection:
             self.refuse(refusal, event_id)
         except Exception:
             logger.exception("%s: an event could not be handled", self.id)
-            self.end(_FAILED)
+            self.end(FAILED)
         self._last_heard_s = time.monotonic()
 
     def _overdue(self) -> CloseReason | None:
         now_s, limits, service = time.monotonic(), self._limits, self._service
-        is_responding = self._session.is_responding and self.phase is Phase.CONNECTED
+        translation = self.translation
+        is_speaking = self._session.is_responding or translation.playout.is_playing
+        is_responding = is_speaking and self.phase is Phase.CONNECTED
         if not service.model.healthy:
-            return _FAILED
+            return FAILED
         if service.stopping.is_set() or (service.draining.is_set() and not is_responding):
-            return _SHUTDOWN
+            return SHUTDOWN
         if now_s - self._opened_s > limits.max_session_s:
-            return _EXPIRED
+            return EXPIRED
         if self.phase is Phase.SUSPENDED:
             return DISCONNECTED if now_s - self._last_heard_s > limits.resume_grace_s else None
         if (stalled_s := self.transport.stalled_since_s) is not None:
-            return _SLOW_READER if now_s - stalled_s > limits.send_timeout_s else None
-        chosen_s = self.client_events.config.idle_timeout_s
-        idle_s = now_s - max(self._last_heard_s, self.transport.last_sent_s)
-        return _IDLE if idle_s > (limits.idle_timeout_s if is_responding else chosen_s) else None
+            return SLOW_READER if now_s - stalled_s > limits.send_timeout_s else None
+        chosen_s, is_paced = translation.config.idle_timeout_s, translation.config.is_paced
+        last_sent_s = translation.last_played_s if is_paced else self.transport.last_sent_s
+        idle_s = now_s - max(self._last_heard_s, last_sent_s)
+        return IDLE if idle_s > (limits.idle_timeout_s if is_responding else chosen_s) else None
 
     async def _pump(self) -> None:
+        while True:
+            await self.transport.writable()
+            await self._connected.wait()
+            while self.translation.playout.buffered_samples > _MAX_PLAYOUT_S * OUTPUT_RATE_HZ:  # noqa: ASYNC110
+                await asyncio.sleep(_WATCH_INTERVAL_S)
+            output = await self._conversation.next_output()
+            self.translation.tell(self._session.observe(output))
+
+    async def _play(self) -> None:
+        await self.transport.writable()
+        packet_s, began_s = self.transport.packet_s, time.monotonic()
+        index = 0
+        while True:
+            await self.transport.writable()
+            if (late_s := time.monotonic() - began_s - index * packet_s) > _MAX_CATCH_UP_S:
+                index += int(late_s / packet_s)
+            self.translation.tick(index * packet_s, packet_s)
+            index += 1
+            await asyncio.sleep(began_s + index * packet_s - time.monotonic())
+
+    async def _guarded(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            while True:
-                await self.transport.writable()
-                await self._connected.wait()
-                output = await self._conversation.next_output()
-                self.client_events.tell(self._session.observe(output))
+            await work()
         except Refused as refusal:
             self.end(CloseReason(refusal.code, refusal.message))
         except Exception:
             logger.exception("%s: the model failed", self.id)
-            self.end(_FAILED)
+            self.end(FAILED)
 
-    async def _release(self, pump: asyncio.Task[None], reason: CloseReason) -> None:
+    async def _release(self, tasks: list[asyncio.Task[None]], reason: CloseReason) -> None:
         """The last event comes after the slot is free, so its reader can reconnect at once."""
         try:
             try:
-                has_left = reason in (CLOSED, DISCONNECTED)
-                ending = Ending.CLIENT_CANCELLED if has_left else Ending.FAILED
-                self.client_events.tell(self._session.end_responses(ending, reason.message))
+                ending = Ending.CLIENT_CANCELLED if reason in LEFT else Ending.FAILED
+                self.translation.tell(self._session.end_responses(ending, reason.message))
             finally:
-                await asyncio.wait([pump])
+                await asyncio.wait(tasks)
                 await self._conversation.close()
         except Exception:
             logger.exception("%s: the model failed to close the session", self.id)
@@ -197,18 +250,8 @@ class Connection:
             self._advance("release")
             self._slot.close()
             self.released.set()
-            self._send_last_events(reason)
+            self.translation.finish(reason)
+            self._links.close(reason)
             self._service.metrics.sessions_closed.labels(reason.code).inc()
             lasted_s = time.monotonic() - self._opened_s
             logger.info("%s: closed after %.1f s (%s)", self.id, lasted_s, reason.code)
-
-    def _send_last_events(self, reason: CloseReason) -> None:
-        is_duplex = self.client_events.config.dialect is Dialect.DUPLEX
-        has_expired = reason in (_IDLE, _EXPIRED)
-        if reason not in (CLOSED, DISCONNECTED) and not (has_expired and is_duplex):
-            self.refuse(Refused(reason.code, reason.message))
-        if is_duplex:
-            kind = "session.expired" if has_expired else "session.closed"
-            code = "client_close" if reason is CLOSED else reason.code  # vllm-omni's word
-            self.transport.send_event({"type": kind, "session_id": self.id, "reason": code})
-        self.transport.close(reason)

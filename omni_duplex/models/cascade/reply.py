@@ -1,5 +1,6 @@
 """One response of the cascade: text as the chat model writes it, and its speech."""
 
+import asyncio
 import logging
 import re
 import time
@@ -161,6 +162,8 @@ class Reply:
         await self._outputs.put(Audio(self._id, samples))
         self._playback = self._playback or PlaybackClock()
         self._playback.add(len(samples) / OUTPUT_RATE_HZ)
+        if (max_lead_s := self._settings.max_lead_s) is not None:
+            await asyncio.sleep(self._playback.left_s - max_lead_s)
 
 
 def _spans_of_words(text: str, words: Sequence[WordTiming], sent_samples: int) -> tuple[Span, ...]:

@@ -11,10 +11,8 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import Samples, silence
 
 _G711_RATE_HZ = 8000
-_INLINE_CHARACTERS, _INLINE_SAMPLES = (
-    256 * 1024,
-    96_000,
-)  # longer audio is decoded off the event loop
+# Longer audio is decoded off the event loop.
+_INLINE_CHARACTERS, _INLINE_SAMPLES = 256 * 1024, 96_000
 
 
 class WireFormat(NamedTuple):
@@ -53,6 +51,9 @@ class AudioDecoder:
         self.rate_hz = rate_hz
         self._model_rate_hz = model_rate_hz
         self._resampler = Resampler(rate_hz, model_rate_hz)
+
+    def resample_packet(self, samples: Samples) -> Samples:
+        return self._resampler.process(samples)
 
     async def resample(self, samples: Samples, last: bool = False) -> Samples:
         if len(samples) <= _INLINE_SAMPLES:

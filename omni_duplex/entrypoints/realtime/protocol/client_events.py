@@ -1,7 +1,6 @@
-"""Carries out a client's events on core's Session."""
+"""Carries out a Realtime client's events on core's Session."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,17 +13,17 @@ from omni_duplex.core.model import Heard
 from omni_duplex.core.session import Session
 from omni_duplex.core.settings import ReadAloud, Settings
 from omni_duplex.entrypoints.errors import parse
+from omni_duplex.entrypoints.realtime.playout import Cut, Packet
 from omni_duplex.entrypoints.realtime.protocol import objects, requests
 from omni_duplex.entrypoints.realtime.protocol.audio import AudioDecoder, WireFormat, decode_audio
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
 from omni_duplex.entrypoints.realtime.protocol.items import read_frames, read_item
 from omni_duplex.entrypoints.realtime.protocol.objects import Json
-from omni_duplex.entrypoints.realtime.protocol.server_events import ServerEvents
-from omni_duplex.entrypoints.realtime.transports.base import Transport
+from omni_duplex.entrypoints.realtime.protocol.server_events import ServerEvents, error_event
+from omni_duplex.entrypoints.realtime.protocol.translation import Translation
+from omni_duplex.entrypoints.realtime.transports import base
 from omni_duplex.runtime.images import measure_image
-
-logger = logging.getLogger(__name__)
 
 _MANUAL_CONTROL = (
     "barge_in",
@@ -47,20 +46,19 @@ def _text_to_read(settings: Settings, items: tuple[Item, ...] | None) -> ReadAlo
     return None
 
 
-class ClientEvents:
+class ClientEvents(Translation):
     def __init__(
-        self, session_id: str, session: Session, config: Config, transport: Transport
+        self, session_id: str, session: Session, config: Config, links: base.Links
     ) -> None:
-        self.config = config
-        self.asks_to_close = False
-        self._session_id = session_id
-        self._session = session
-        self._send = transport.send_event
-        self._server_events = ServerEvents(transport, config.dialect, config.service.metrics)
-        self._decoder = AudioDecoder(config.input_format.rate_hz, session.rate_hz)
-        self._speech_hint: bool | None = None  # of the last append, for the resampler's tail
-        self._logged_warnings: set[str] = set()
+        super().__init__(session_id, session, config, links)
+        self._server_events = ServerEvents(links, config.dialect, self._metrics)
+        self._track = links.primary.open_audio(config.output_format) if config.has_track else None
         self._handlers = _DUPLEX_HANDLERS if config.dialect is Dialect.DUPLEX else _HANDLERS
+        if config.has_track:
+            self._handlers = self._handlers | _TRACK_HANDLERS
+
+    def begin(self) -> None:
+        self.describe("session.created", **self.links.primary.credentials)
 
     async def handle(self, event: Json) -> None:
         kind = event.get("type")
@@ -80,25 +78,50 @@ class ClientEvents:
                 "invalid_value", f"Unknown type {kind[:80]!r}. Use one of {known}.", "type"
             )
 
-    def tell(self, told: Sequence[Event]) -> None:
-        self._server_events.tell(told, self.config)
+    def refuse(self, refusal: Refused, client_event_id: object = None) -> None:
+        self._send(error_event(refusal, self._metrics, client_event_id))
 
-    async def hear(self, heard: Heard, rate_hz: int) -> None:
-        if rate_hz != self._decoder.rate_hz:
-            self._flush_decoder()
-            self._decoder = AudioDecoder(rate_hz, self._session.rate_hz)
-        samples = await self._decoder.resample(heard.samples)
-        self._speech_hint = heard.is_speech
-        self.tell(self._session.append_audio(replace(heard, samples=samples)))
+    def finish(self, reason: base.CloseReason) -> None:
+        is_duplex = self.config.dialect is Dialect.DUPLEX
+        has_expired = reason in (base.IDLE, base.EXPIRED)
+        if reason not in base.LEFT and not (has_expired and is_duplex):
+            self.refuse(Refused(reason.code, reason.message))
+        if is_duplex:
+            kind = "session.expired" if has_expired else "session.closed"
+            code = "client_close" if reason is base.CLOSED else reason.code  # vllm-omni's word
+            self._send({"type": kind, "session_id": self._session_id, "reason": code})
+
+    def greet(self, sideband: base.Transport) -> None:
+        session = objects.session_object(self._session_id, self.config)
+        sideband.send_event({"type": "session.created", "session": session})
 
     def describe(self, kind: str, **fields: object) -> None:
         """Send the whole session."""
         session = objects.session_object(self._session_id, self.config)
         self._send({"type": kind, "session": session, **fields})
-        for code, message in objects.unmet_requests(self.config).items():
-            if code not in self._logged_warnings:
-                self._logged_warnings.add(code)
-                logger.warning("%s: %s", self._session_id, message)
+        self._log_warnings(objects.unmet_requests(self.config))
+
+    def _report(self, told: Sequence[Event], config: Config) -> None:
+        self._server_events.tell(told, config)
+
+    def _report_packet(self, packet: Packet, start_s: float) -> None:
+        self._report_buffer("started", packet.began)
+        if self._track:
+            self._track.write(packet.samples, {}, False)
+        self._report_buffer("stopped", packet.drained)
+
+    def _report_cleared(self, response_ids: Sequence[str], cuts: Sequence[Cut]) -> None:
+        self._report_buffer("cleared", response_ids)
+        for cut in cuts:
+            end = {"item_id": cut.item_id, "content_index": 0, "audio_end_ms": cut.played_ms}
+            self._send({"type": "conversation.item.truncated", **end})
+
+    def _report_buffer(self, step: str, response_ids: Sequence[str]) -> None:
+        for response_id in response_ids:
+            self._send({"type": f"output_audio_buffer.{step}", "response_id": response_id})
+
+    async def _clear_buffer(self, _: Json) -> None:
+        self._clear_output()
 
     async def _update(self, event: Json) -> None:
         config = await self.config.updated(parse(requests.SessionUpdate, event).session)
@@ -127,12 +150,6 @@ class ClientEvents:
             message = "max_slice_nums must be one number, or a list with one for each frame."
             raise Refused("invalid_value", message, "max_slice_nums")
         return frames, tuple(counts * (len(frames) // len(counts)))
-
-    def _flush_decoder(self) -> None:
-        if len(tail := self._decoder.flush()):
-            # A full buffer has no room for these few milliseconds, and must still be committed.
-            with suppress(Refused):
-                self.tell(self._session.append_audio(Heard(tail, self._speech_hint)))
 
     async def _commit(self, event: Json) -> None:
         responds = parse(requests.Commit, event).response_create
@@ -176,6 +193,8 @@ class ClientEvents:
         truncate = parse(requests.Truncate, event)
         item_id = self._real_item_id(truncate.item_id)
         self.tell(self._session.truncate_item(item_id, truncate.audio_end_ms))
+        if self.playout.has_item(item_id):
+            self._clear_output()
         self._send({"type": "conversation.item.truncated", **dict(truncate)})
 
     def _real_item_id(self, item_id: str) -> str:
@@ -197,7 +216,7 @@ class ClientEvents:
         told = self._session.create_response(
             config.settings, context.metadata, items, out_of_band, to_read
         )
-        self._server_events.tell(told, config)
+        self.tell(told, config)
 
     def _input_item(self, data: Mapping[str, Any], where: str) -> Item:
         kind = parse(requests.ItemKind, data, where)
@@ -266,6 +285,7 @@ _HANDLERS: dict[str, Callable[[ClientEvents, Json], Awaitable[None]]] = {
     "response.create": ClientEvents._create_response,
     "response.cancel": ClientEvents._cancel_response,
 }
+_TRACK_HANDLERS = {"output_audio_buffer.clear": ClientEvents._clear_buffer}
 _DUPLEX_HANDLERS = _HANDLERS | {
     "playback.ack": ClientEvents._acknowledge_playback,
     "session.event_ack": ClientEvents._acknowledge_event,

@@ -14,6 +14,7 @@ from omni_duplex.core.model import Capabilities
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.schema import Schema
+from omni_duplex.entrypoints.api_keys import Caller
 from omni_duplex.entrypoints.errors import invalid_field
 from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
 from omni_duplex.entrypoints.realtime.protocol.dialect import (
@@ -36,6 +37,8 @@ from omni_duplex.runtime.decoding import decode_reference
 
 _Schema = TypeVar("_Schema", bound=Schema)
 
+_MAX_LEAD_S = 30  # speech made further ahead of the playout would mostly be thrown away
+_NEVER_BOUND = {"type", "model", "input_format", "output_format"}  # they grant nothing
 _LANGUAGE_UNSET = {"language": None, "languages": None}  # either replaces the other
 _SILENCE_MS_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
 
@@ -50,13 +53,33 @@ class Config:
     model_options: Schema  # the family's own
     voice: core.Voice = field(default_factory=core.Voice)  # what `options` choose of the model's
     reference: core.ReferenceClip | None = None
+    caller: Caller = field(default_factory=Caller)
+    has_track: bool = False  # its audio travels apart from its events
+    bound: Mapping[str, Any] = field(default_factory=dict)  # options that a client secret has set
+    overruled: tuple[str, ...] = ()  # where the last change tried to set one of those
 
     @classmethod
-    def default(cls, service: Service, dialect: Dialect, model_name: str | None) -> "Config":
-        detection = None if dialect is Dialect.DUPLEX else Detection()
-        name = (model_name or service.model.name)[:256]
-        options = Options(model=name, turn_detection=detection)
-        return cls(service, dialect, options, service.model.conversations.session_options())
+    def default(
+        cls,
+        service: Service,
+        dialect: Dialect,
+        model_name: str | None,
+        caller: Caller | None = None,
+        has_track: bool = False,
+    ) -> "Config":
+        options = Options(
+            model=(model_name or service.model.name)[:256],
+            turn_detection=None if dialect is Dialect.DUPLEX else Detection(),
+            transcription=InputTranscription() if dialect is Dialect.LIVE else None,
+        )
+        model_options = service.model.conversations.session_options()
+        config = cls(service, dialect, options, model_options, has_track=has_track)
+        return config._bound_to(caller) if caller else config
+
+    @property
+    def is_paced(self) -> bool:
+        """The server plays the audio out, so the client has no buffer to speak of."""
+        return self.has_track or self.dialect is Dialect.LIVE
 
     @property
     def model_places(self) -> Places:
@@ -78,7 +101,7 @@ class Config:
         if size > MAX_CHARACTERS:
             message = f"A session has at most {MAX_CHARACTERS} characters of settings, not {size}."
             raise Refused("invalid_value", message, "session")
-        if "ref_audio" not in changes:
+        if "ref_audio" not in changes or "ref_audio" in self.bound:
             return config
         data_url, ticket = config.options.ref_audio, Ticket.issue(Priority.SESSION)
         return replace(
@@ -117,15 +140,14 @@ class Config:
     @property
     def leaves_turns_to_model(self) -> bool:
         options = self.options
-        return (
-            self.dialect is Dialect.DUPLEX and options.auto_response and not options.turn_detection
-        )
+        has_no_detector = self.dialect is Dialect.DUPLEX and not options.turn_detection
+        return options.auto_response and (has_no_detector or self.dialect is Dialect.LIVE)
 
     @property
     def turn_detection(self) -> Detection | None:
         """A model that cannot decide when to speak takes its turns by voice detection."""
         if self.leaves_turns_to_model and not self.service.model.capabilities.decides_to_listen:
-            return Detection()
+            return self.options.turn_detection or Detection()
         return self.options.turn_detection
 
     @property
@@ -172,13 +194,24 @@ class Config:
                 force_listen_count=options.force_listen_count,
                 silence_gate=options.silence_gate,
             ),
+            max_lead_s=_MAX_LEAD_S if self.is_paced else None,
             model_options=self.model_options,
         )
+
+    def _bound_to(self, caller: Caller) -> "Config":
+        """A secret's settings are in the GA dialect. Those that this one lacks do not apply."""
+        given = replace(self, dialect=Dialect.GA)._find(caller.bound_session or {}, "session")
+        names = {*READ[self.dialect], *self.model_places} - _NEVER_BOUND
+        changes = {name: at for name, at in given.items() if name in names}
+        bound = {name: value for name, (_, value) in changes.items()}
+        if "voice" in bound:
+            bound["ref_audio"] = None  # which would be another voice
+        return replace(self._changed(changes), caller=caller, bound=bound)
 
     def _find(self, data: Mapping[str, Any], where: str) -> dict[str, tuple[str, Any]]:
         """Each option that `data` sets or clears, with its path and its value."""
         places = {**self.model_places, **READ[self.dialect]}
-        for name, (path, value) in _search(data, FOREIGN[self.dialect], where).items():
+        for name, (path, value) in _search(data, FOREIGN.get(self.dialect, {}), where).items():
             if value is not None and name in places and path[len(where) + 1 :] not in places[name]:
                 raise Refused(
                     "unknown_parameter",
@@ -189,10 +222,14 @@ class Config:
         return _search(data, places, where)
 
     def _changed(self, changes: Mapping[str, tuple[str, Any]]) -> "Config":
-        capabilities = self.service.model.capabilities
+        capabilities, bound = self.service.model.capabilities, self.bound
+        overruled = [at for name, (at, value) in changes.items() if bound.get(name, value) != value]
+        changes = {name: at for name, at in changes.items() if name not in bound}
         options = _validated(self.options, changes, capabilities)
         model_options = _validated(self.model_options, changes, capabilities)
-        config = replace(self, options=options, model_options=model_options)
+        config = replace(
+            self, options=options, model_options=model_options, overruled=tuple(overruled)
+        )
         config._check({name: path for name, (path, _) in changes.items()})
         if not (change := changes.get("voice") or changes.get("language")):
             return config
@@ -205,11 +242,13 @@ class Config:
             ("input_format", self.input_format),
             ("output_format", self.output_format),
         ):
-            is_openai = chosen == WireFormat.of(chosen.encoding, OUTPUT_RATE_HZ)
+            rates_hz = (16_000, 24_000) if self.dialect is Dialect.LIVE else (24_000,)
+            is_openai = chosen in (WireFormat.of(chosen.encoding, rate) for rate in rates_hz)
             if self.dialect is not Dialect.DUPLEX and (
                 chosen.encoding == "pcm_f32le" or not is_openai
             ):
-                message = f"Invalid {paths[name]}: without duplex=1, PCM is 16-bit at rate 24000."
+                rates = " or ".join(map(str, rates_hz))
+                message = f"Invalid {paths[name]}: without duplex=1, PCM is 16-bit at rate {rates}."
                 raise Refused("invalid_value", message, paths[name])
         asks_to_barge_in = "overlap_policy" in paths and options.overlap_policy != "listen_only"
         if asks_to_barge_in and self.overlap_policy == "listen_only":

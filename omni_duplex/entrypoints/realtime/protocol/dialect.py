@@ -1,10 +1,10 @@
-"""The three dialects, and where each keeps a session option in its JSON."""
+"""The dialects, and where each keeps a session option in its JSON."""
 
 from collections.abc import Mapping
 from enum import Enum
 from typing import TypeAlias
 
-from starlette.websockets import WebSocket
+from starlette.requests import HTTPConnection
 
 # A field of `Options` -> its dotted places in a `session` object. The first that is set wins.
 Places: TypeAlias = Mapping[str, tuple[str, ...]]
@@ -14,13 +14,15 @@ class Dialect(Enum):
     GA = "GA"
     BETA = "beta"
     DUPLEX = "duplex=1"  # GA's event names with flat session fields, and more events
+    LIVE = "Live"
 
     @classmethod
-    def of(cls, websocket: WebSocket) -> "Dialect":
-        if websocket.query_params.get("duplex", "").lower() in ("1", "true"):
+    def of(cls, request: HTTPConnection) -> "Dialect":
+        """Of a request to `/v1/realtime`."""
+        if request.query_params.get("duplex", "").lower() in ("1", "true"):
             return cls.DUPLEX
-        asks_for_beta = "realtime=v1" in websocket.headers.get("openai-beta", "")
-        if asks_for_beta or "openai-beta.realtime-v1" in websocket.scope.get("subprotocols", ()):
+        asks_for_beta = "realtime=v1" in request.headers.get("openai-beta", "")
+        if asks_for_beta or "openai-beta.realtime-v1" in request.scope.get("subprotocols", ()):
             return cls.BETA
         return cls.GA
 
@@ -59,6 +61,17 @@ DUPLEX_ONLY: Places = {
     "output_rate_hz": ("audio.output.sample_rate_hz",),
 }
 
+LIVE: Places = {
+    **_at_top("model", "instructions"),
+    "voice": ("audio.output.voice",),
+    "input_format": ("audio.format",),
+    "output_format": ("audio.format",),
+    **{
+        name: (f"delegation.responses.{name}",)
+        for name in ("tools", "tool_choice", "parallel_tool_calls", "max_output_tokens")
+    },
+}
+
 
 def in_extra_body(*names: str) -> Places:
     """Read in every dialect, from `extra_body` or, where an SDK has merged it in, from the top."""
@@ -88,10 +101,11 @@ READ: Mapping[Dialect, Places] = {
     Dialect.GA: _joined(COMMON, NESTED, EXTRA_BODY, _UNECHOED),
     Dialect.BETA: _joined(COMMON, FLAT, EXTRA_BODY, _UNECHOED),
     Dialect.DUPLEX: _joined(COMMON, FLAT, NESTED, DUPLEX_ONLY, EXTRA_BODY, _UNECHOED),
+    Dialect.LIVE: _joined(LIVE, EXTRA_BODY, _UNECHOED),
 }
 
 # Ignoring the other dialect's names would silently drop, say, a client's audio format.
-FOREIGN: Mapping[Dialect, Places] = {Dialect.GA: FLAT, Dialect.BETA: NESTED, Dialect.DUPLEX: {}}
+FOREIGN: Mapping[Dialect, Places] = {Dialect.GA: FLAT, Dialect.BETA: NESTED}
 
 RESPONSE_OVERRIDES = frozenset(
     {"instructions", "modalities", "max_output_tokens", "tools", "tool_choice"}

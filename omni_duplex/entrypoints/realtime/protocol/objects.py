@@ -70,7 +70,12 @@ def unmet_requests(config: Config) -> dict[str, str]:
         unmet["tools_not_called"] = "This model cannot call tools and is not shown them."
     if message := config.unmet_language:
         unmet["language_not_spoken"] = message
-    return unmet
+    return unmet | _overruled(config)
+
+
+def _overruled(config: Config) -> dict[str, str]:
+    message = f"The client secret has set {', '.join(config.overruled)}, so its values stay."
+    return {"bound_by_client_secret": message} if config.overruled else {}
 
 
 def response_object(
@@ -96,6 +101,9 @@ def response_object(
         body["output"] = [item_object(item, config.dialect) for item in done.output]
         body["usage"] = _usage(done.outcome)
         body |= speech_warnings(done.outcome.left_out, config.unmet_language)
+        if any(path.startswith("response.") for path in config.overruled):
+            for code, message in _overruled(config).items():
+                body.setdefault("warnings", []).append({"code": code, "message": message})
     return body
 
 
@@ -123,14 +131,17 @@ def content_part(message: Message) -> Json:
     return {"type": "text", "text": message.text}
 
 
+def voice_name(config: Config) -> str:
+    default = next(iter(config.service.model.voices), "default")
+    return config.options.voice or config.voice.name or default
+
+
 def _output_values(config: Config) -> Json:
     spoken = ["audio"] if config.dialect is Dialect.GA else ["text", "audio"]
     return {
         "modalities": spoken if config.settings.speaks else ["text"],
         "output_format": _format(config, config.output_format),
-        "voice": config.options.voice
-        or config.voice.name
-        or next(iter(config.service.model.voices), "default"),
+        "voice": voice_name(config),
         "max_output_tokens": config.options.max_output_tokens or "inf",
     }
 

@@ -8,6 +8,8 @@ from omni_duplex.core.schema import Name, Schema
 from omni_duplex.entrypoints.limits import MIB
 from omni_duplex.entrypoints.realtime.protocol import options
 
+MAX_EVENT_ID_CHARACTERS = 512
+
 _Id: TypeAlias = Annotated[Name, Field(min_length=1)]
 _Count: TypeAlias = Annotated[int, Field(ge=0)]
 _Audio: TypeAlias = Annotated[str, Field(max_length=15 * MIB * 4 // 3)]

@@ -1,4 +1,4 @@
-"""Tells a client what happened: core's events as wire events, counted on the way."""
+"""Tells a client what happened: core's events as the Realtime protocol's."""
 
 import time
 from collections.abc import Sequence
@@ -21,18 +21,18 @@ from omni_duplex.entrypoints.realtime.protocol.objects import (
     item_object,
     response_object,
 )
+from omni_duplex.entrypoints.realtime.protocol.requests import MAX_EVENT_ID_CHARACTERS
 from omni_duplex.entrypoints.realtime.protocol.stage_metrics import TextTimes
-from omni_duplex.entrypoints.realtime.transports.base import AudioSink, Transport
+from omni_duplex.entrypoints.realtime.transports.base import AudioSink, Links
 
 _REMEMBERED_RESPONSES = 256
-_MAX_EVENT_ID_CHARACTERS = 512
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
 def error_event(refusal: Refused, metrics: Metrics, client_event_id: object = None) -> Json:
     metrics.refusals.labels(refusal.code).inc()
     event_id = (
-        client_event_id[:_MAX_EVENT_ID_CHARACTERS] if isinstance(client_event_id, str) else None
+        client_event_id[:MAX_EVENT_ID_CHARACTERS] if isinstance(client_event_id, str) else None
     )
     return {"type": "error", "error": {**error_fields(refusal), "event_id": event_id}}
 
@@ -42,16 +42,15 @@ class _Speaking:
     """A response in progress, which keeps the format that it began with."""
 
     config: Config
-    audio: AudioSink
-    silent_since_s: float | None  # None once it has made a sound
+    audio: AudioSink | None  # None where the playout takes it
     text_times: TextTimes
 
 
 class ServerEvents:
-    def __init__(self, transport: Transport, dialect: Dialect, metrics: Metrics) -> None:
+    def __init__(self, links: Links, dialect: Dialect, metrics: Metrics) -> None:
         self.item_by_response: dict[str, str | None] = {}  # the latest, oldest first
-        self._transport = transport
-        self._send = transport.send_event
+        self._transport = links.primary
+        self._send = links.send_event
         self._dialect = dialect
         self._metrics = metrics
         self._conversation_id = new_id("conv")
@@ -106,16 +105,11 @@ class ServerEvents:
                     assert_never(event)
 
     def _audio(self, place: events.Place, samples: Samples, last: bool = False) -> None:
-        speaking = self._responses[place.response_id]
-        if speaking.silent_since_s is not None and len(samples):
-            waited_s = time.monotonic() - speaking.silent_since_s
-            self._metrics.first_audio_seconds.labels("realtime").observe(waited_s)
-            speaking.silent_since_s = None
-        event = {"type": f"{self._output}audio.delta", **vars(place), "content_index": 0}
-        speaking.audio.write(samples, event, last)
+        if audio := self._responses[place.response_id].audio:
+            event = {"type": f"{self._output}audio.delta", **vars(place), "content_index": 0}
+            audio.write(samples, event, last)
 
     def _unit(self, unit: UnitEnded) -> None:
-        self._metrics.count_unit(unit.latency_s)
         if self._dialect is not Dialect.DUPLEX:
             return
         if unit.is_listen:
@@ -136,11 +130,10 @@ class ServerEvents:
         )
 
     def _response_created(self, response: events.Response, config: Config) -> None:
-        audio = self._transport.open_audio(config.output_format)
-        now_s = time.monotonic()
+        audio = None if config.is_paced else self._transport.open_audio(config.output_format)
         is_unasked = config.settings.duplex.model_decides and not response.out_of_band
-        text_times = TextTimes(None if is_unasked else now_s)
-        self._responses[response.id] = _Speaking(config, audio, now_s, text_times)
+        text_times = TextTimes(None if is_unasked else time.monotonic())
+        self._responses[response.id] = _Speaking(config, audio, text_times)
         self.item_by_response[response.id] = None
         if len(self.item_by_response) > _REMEMBERED_RESPONSES:
             del self.item_by_response[next(iter(self.item_by_response))]
@@ -152,7 +145,6 @@ class ServerEvents:
     def _response_done(self, done: events.ResponseDone) -> None:
         speaking = self._responses.pop(done.response.id)
         body = response_object(done.response, speaking.config, self._conversation_id, done)
-        self._metrics.responses.labels(body["status"]).inc()
         event: Json = {"type": "response.done", "response": body}
         if self._dialect is Dialect.DUPLEX:  # not all of vllm-omni's benchmarks ask for them
             event["vllm_omni"] = {"stage_metrics": {"0": speaking.text_times.report(done.outcome)}}

@@ -1,22 +1,29 @@
-"""From an accepted socket to a session: a new one, or one that is resumed."""
+"""From an accepted socket to a session: a new one, one that is resumed, or one to attach to."""
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from omni_duplex.core.errors import Refused
+from omni_duplex.core.errors import Exhausted, Refused
 from omni_duplex.core.token_bucket import TokenBucket
+from omni_duplex.entrypoints.access import caller_of
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.realtime.protocol import requests
+from omni_duplex.entrypoints.realtime.protocol.client_events import ClientEvents
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
+from omni_duplex.entrypoints.realtime.protocol.live.events import LiveEvents, live_error
+from omni_duplex.entrypoints.realtime.protocol.live.setup import read_start, refuse_feature
 from omni_duplex.entrypoints.realtime.protocol.objects import Json, session_object
 from omni_duplex.entrypoints.realtime.protocol.server_events import error_event
 from omni_duplex.entrypoints.realtime.session_manager import SessionManager
 from omni_duplex.entrypoints.realtime.transports.send_queue import unnumbered
 from omni_duplex.entrypoints.realtime.transports.websocket import (
+    Sideband,
     WebSocketTransport,
     close,
     receive_event,
@@ -27,6 +34,7 @@ _CLOSE_CODES = {"resource_exhausted": 1013, "server_error": 1011}
 _POLICY_VIOLATION = 1008
 # Each handshake takes milliseconds from the sessions, so a storm of retries has to be slowed.
 _REFUSALS_PER_S, _REFUSALS_AT_ONCE, _MAX_REFUSAL_DELAY_S = 30, 256, 5
+_MAX_UNSTARTED_SOCKETS = 1024
 
 
 class Handshakes:
@@ -34,17 +42,80 @@ class Handshakes:
         self._sessions = sessions
         self._service = sessions.service
         self._refusals = TokenBucket(_REFUSALS_PER_S, _REFUSALS_AT_ONCE)
+        self._unstarted_sockets = 0
 
-    async def serve(self, websocket: WebSocket) -> None:
-        await websocket.accept()
+    async def serve_realtime(self, websocket: WebSocket) -> None:
         query = websocket.query_params
+        if "call_id" in query:
+            return await self._attach(websocket, query["call_id"], is_live=False)
         waits = query.get("autostart", "").lower() in ("0", "false") or query.get("resume") == "1"
+        async with self._accepted(websocket):
+            dialect, caller = Dialect.of(websocket), caller_of(websocket)
+            config = Config.default(self._service, dialect, query.get("model"), caller)
+            await (self._serve_first_message if waits else self._open)(websocket, config)
+        return None
+
+    async def serve_live(self, websocket: WebSocket) -> None:
+        async with self._accepted(websocket):
+            default = Config.default(self._service, Dialect.LIVE, None, caller_of(websocket))
+            event = await self._await_start(websocket)
+            try:
+                config, setup = await read_start(
+                    default, parse(requests.SessionUpdate, event).session
+                )
+                event = {"event_id": event.get("event_id")}  # the rest may be megabytes
+                transport = WebSocketTransport(self._service.limits, is_duplex=False)
+                translator = partial(LiveEvents, setup=setup, start_event_id=event["event_id"])
+                connection = await self._sessions.open(config, transport, translator)
+            except Refused as refusal:
+                return await self._turn_away(websocket, refusal, event)
+            with self._service.in_use():
+                await transport.serve(websocket, connection)
+        return None
+
+    async def serve_live_sideband(self, websocket: WebSocket, session_id: str) -> None:
+        await self._attach(websocket, session_id, is_live=True)
+
+    async def refuse_fork(self, websocket: WebSocket) -> None:
+        async with self._accepted(websocket):
+            refuse_feature("forks")
+
+    @asynccontextmanager
+    async def _accepted(self, websocket: WebSocket) -> AsyncIterator[None]:
+        await websocket.accept()
         with suppress(WebSocketDisconnect):
             try:
-                config = Config.default(self._service, Dialect.of(websocket), query.get("model"))
-                await (self._serve_first_message if waits else self._open)(websocket, config)
+                yield
             except Refused as refusal:
                 await self._turn_away(websocket, refusal)
+
+    async def _attach(self, websocket: WebSocket, session_id: str, is_live: bool) -> None:
+        async with self._accepted(websocket):
+            connection = self._sessions.find_for(caller_of(websocket), session_id, is_live)
+            sideband = Sideband(self._service.limits)
+            with connection.attached(sideband), self._service.in_use():
+                await sideband.serve(websocket, connection)
+
+    async def _await_start(self, websocket: WebSocket) -> Json:
+        """Pipecat connects when its pipeline starts, which may be long before a caller comes."""
+        if self._unstarted_sockets >= _MAX_UNSTARTED_SOCKETS:
+            raise Exhausted(f"{_MAX_UNSTARTED_SOCKETS} sockets have yet to send session.start.")
+        timeout_s = self._service.limits.idle_timeout_s
+        self._unstarted_sockets += 1
+        try:
+            async with asyncio.timeout(timeout_s):
+                while (event := await receive_event(websocket.receive)).get(
+                    "type"
+                ) != "session.start":
+                    early = Refused("session_not_open", "The first event is session.start.", "type")
+                    await self._refuse(websocket, early, event)
+        except TimeoutError:
+            raise Refused(
+                "config_timeout", f"No session.start came within {timeout_s:g} s."
+            ) from None
+        finally:
+            self._unstarted_sockets -= 1
+        return event
 
     async def _serve_first_message(self, websocket: WebSocket, default: Config) -> None:
         """A bad message can be sent again until the time is up. No slot is held meanwhile."""
@@ -54,7 +125,7 @@ class Handshakes:
             event: Json = {}
             try:
                 async with asyncio.timeout_at(deadline_s):
-                    event = await receive_event(websocket)
+                    event = await receive_event(websocket.receive)
                 if event.get("type") == "session.resume":
                     return await self._resume(websocket, event, default.dialect)
                 if event.get("type") != "session.update":
@@ -74,8 +145,8 @@ class Handshakes:
     async def _open(self, websocket: WebSocket, config: Config, is_update: bool = False) -> None:
         transport = WebSocketTransport(self._service.limits, config.dialect is Dialect.DUPLEX)
         connection = await self._sessions.open(config, transport)
-        if is_update:
-            connection.client_events.describe("session.updated")
+        if is_update and isinstance(connection.translation, ClientEvents):
+            connection.translation.describe("session.updated")
         with self._service.in_use():
             await transport.serve(websocket, connection)
 
@@ -103,13 +174,14 @@ class Handshakes:
             "type": "session.resumed",
             "session_id": connection.id,
             **transport.credentials,
-            "session": session_object(connection.id, connection.client_events.config),
+            "session": session_object(connection.id, connection.translation.config),
         }
         with self._service.in_use():
             await transport.serve(websocket, connection, unnumbered(resumed))
 
     async def _refuse(self, websocket: WebSocket, refusal: Refused, event: Json) -> None:
-        error = error_event(refusal, self._service.metrics, event.get("event_id"))
+        shape = live_error if "/v1/live/" in websocket.url.path else error_event
+        error = shape(refusal, self._service.metrics, event.get("event_id"))
         await send_text(websocket, unnumbered(error))
 
     async def _turn_away(

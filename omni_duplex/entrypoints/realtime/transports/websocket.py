@@ -13,6 +13,7 @@ from typing import Any
 
 import pybase64  # the standard library's is slow, and holds the interpreter
 from pydantic_core import from_json
+from starlette.types import Receive
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_duplex.audio.pcm import encode_pcm
@@ -21,14 +22,22 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
 from omni_duplex.entrypoints.json_values import check_value_count
 from omni_duplex.entrypoints.limits import Limits
-from omni_duplex.entrypoints.realtime.connection import DISCONNECTED, Connection
+from omni_duplex.entrypoints.realtime.connection import Connection
 from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
-from omni_duplex.entrypoints.realtime.transports.base import CloseReason
+from omni_duplex.entrypoints.realtime.transports.base import (
+    DISCONNECTED,
+    EXPIRED,
+    IDLE,
+    LEFT,
+    SLOW_READER,
+    CloseReason,
+)
 from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
 
 _READER_HEADROOM = 3  # only replies to a client's own events pause reading, so it can cancel
+_SIDEBAND_HEADROOM = 8  # room for the copy of a long append
 _DELTA_SAMPLES = 48_000  # in any encoding far below clients' 1 MiB frame limit
-_NORMAL_CLOSES = ("client_closed", "disconnected", "idle_timeout", "session_expired")
+_NORMAL_CLOSES = [reason.code for reason in (*LEFT, IDLE, EXPIRED)]
 _CLOSE_CODES = {"server_shutdown": 1001, "slow_reader": 1008} | dict.fromkeys(_NORMAL_CLOSES, 1000)
 _SERVER_ERROR = 1011
 
@@ -58,6 +67,8 @@ class AudioEncoder:
 
 
 class WebSocketTransport:
+    packet_s = 0.04
+
     def __init__(self, limits: Limits, is_duplex: bool) -> None:
         is_resumable = is_duplex and limits.resume_grace_s > 0
         self.resume_token = secrets.token_urlsafe(24) if is_resumable else None
@@ -109,17 +120,23 @@ class WebSocketTransport:
         self._socket_tasks = tasks = (reader, writer)
         try:
             await asyncio.wait([reader])
-            if connection.close_reason not in (None, DISCONNECTED):
+            if self._awaits_last_events(connection):
                 await asyncio.wait([writer], timeout=self._limits.send_timeout_s)
         finally:
             reader.cancel()
             writer.cancel()
             if self._socket_tasks is tasks:
                 self._socket_tasks = ()
-                if self.resume_token and connection.is_open:
-                    connection.suspend()
-                else:
-                    connection.end(DISCONNECTED)
+                self._leave(connection)
+
+    def _awaits_last_events(self, connection: Connection) -> bool:
+        return connection.close_reason not in (None, DISCONNECTED)
+
+    def _leave(self, connection: Connection) -> None:
+        if self.resume_token and connection.is_open:
+            connection.suspend()
+        else:
+            connection.end(DISCONNECTED)
 
     async def _read(self, websocket: WebSocket, connection: Connection) -> None:
         headroom_bytes = _READER_HEADROOM * self._limits.max_output_buffer_bytes
@@ -127,7 +144,7 @@ class WebSocketTransport:
             while connection.is_open:
                 await self.queue.room(self._model_bytes + headroom_bytes)
                 try:
-                    event = await receive_event(websocket)
+                    event = await receive_event(websocket.receive)
                 except Refused as refusal:
                     connection.refuse(refusal)
                     continue
@@ -152,9 +169,29 @@ class WebSocketTransport:
             await close(websocket, _CLOSE_CODES.get(reason.code, _SERVER_ERROR), reason.code)
 
 
-async def receive_event(websocket: WebSocket) -> dict[str, Any]:
+class Sideband(WebSocketTransport):
+    """A second socket onto a session. The call never waits for it: if it lags, it is closed."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits, is_duplex=False)
+
+    def send_event(self, event: dict[str, Any]) -> None:
+        if self.queue.unsent_bytes > _SIDEBAND_HEADROOM * self._limits.max_output_buffer_bytes:
+            self.close(SLOW_READER)
+            self.stop_reading()
+        elif not self._close_reason:
+            super().send_event(event)
+
+    def _awaits_last_events(self, connection: Connection) -> bool:
+        return bool(self._close_reason or connection.close_reason)
+
+    def _leave(self, connection: Connection) -> None:
+        """The call goes on."""
+
+
+async def receive_event(receive: Receive) -> dict[str, Any]:
     """The next event, or `Refused` for a frame that is not one, or `WebSocketDisconnect`."""
-    message = await websocket.receive()
+    message = await receive()
     if message["type"] == "websocket.disconnect":
         raise WebSocketDisconnect(message.get("code", 1006))
     if (text := message.get("text")) is None:
