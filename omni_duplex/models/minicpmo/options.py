@@ -16,6 +16,7 @@ from omni_duplex.core.schema import Schema
 from omni_duplex.core.settings import Settings
 from omni_duplex.models.family import LoadOptions
 
+_MAX_SCRIPT_UNITS = 3600
 _WINDOW_CODE = "invalid_sliding_window_config"
 _WINDOW_FIELDS = (
     *("sliding_window_mode", "basic_window_high_tokens", "basic_window_low_tokens"),
@@ -29,17 +30,37 @@ class MiniCpmLoadOptions(LoadOptions):
     stt: str | None
 
 
+class ScriptedUnit(Schema):
+    tokens: int = Field(default=0, ge=0, le=18)  # of text; with none, the unit listens
+    codes: int = Field(default=25, ge=0, le=25)  # with fewer, the Talker stops early
+    misses_guess: bool = False  # it begins with another token than `speak`
+    ends_turn: bool = False
+
+
 class Script(Schema):
-    """Turns for a model with random weights: it listens, speaks, and repeats."""
+    """A cycle of units for a model with random weights: `units`, or else a pause and a turn."""
 
     listen_units: int = Field(default=5, ge=0, le=100_000)
     speak_units: int = Field(default=5, ge=0, le=100_000)
     offset_units: int = Field(default=0, ge=0)  # where in that cycle the session begins
     tokens_per_unit: int = Field(default=4, ge=1, le=18)
+    units: tuple[ScriptedUnit, ...] = Field(default=(), max_length=_MAX_SCRIPT_UNITS, strict=False)
+    # The session opens with this many in its caches, as if they had run, and goes on after them.
+    history_units: int = Field(default=0, ge=0, le=_MAX_SCRIPT_UNITS)
+
+    def unit(self, index: int) -> ScriptedUnit:
+        """Index 0 is the first that the session runs. Those of its history are negative."""
+        cycle = len(self.units) or self.listen_units + self.speak_units
+        place = (self.offset_units + self.history_units + index) % cycle
+        if self.units:
+            return self.units[place]
+        if place < self.listen_units:
+            return ScriptedUnit()
+        return ScriptedUnit(tokens=self.tokens_per_unit, ends_turn=place == cycle - 1)
 
     @model_validator(mode="after")
     def _has_a_cycle(self) -> Self:
-        if not self.listen_units + self.speak_units:
+        if not (self.units or self.listen_units + self.speak_units):
             raise ValueError("listen_units and speak_units cannot both be 0")
         return self
 

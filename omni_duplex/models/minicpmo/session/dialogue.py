@@ -11,9 +11,10 @@ from omni_duplex.core.settings import Instructions, Settings
 from omni_duplex.core.turns import Kind, Opening, Phase, TurnPolicy
 from omni_duplex.engine.decoder_stage import Embedded, ExtendResult, Token, embedded
 from omni_duplex.engine.sampling import fresh_seed, noise_key
-from omni_duplex.models.minicpmo.options import Script, SessionOptions
+from omni_duplex.models.minicpmo.options import SessionOptions
 from omni_duplex.models.minicpmo.session import prompt
 from omni_duplex.models.minicpmo.session.context import Context
+from omni_duplex.models.minicpmo.session.script import ScriptedSampler, encode_history
 from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
 from omni_duplex.models.minicpmo.stages import thinker
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream
@@ -50,6 +51,9 @@ class Dialogue:
         self._tokens = stages.tokens
         self._options = SessionOptions.of(settings)
         self._max_unit_tokens = self._options.max_new_speak_tokens_per_chunk
+        script = self._options.script
+        self._scripted = script and ScriptedSampler(script, stages.tokens, self._max_unit_tokens)
+        self._owes_history = bool(script and script.history_units)
         self._opening = settings.opening
         self._seed = fresh_seed(None)
         self._prompted: tuple[Instructions | None, str | None] | None = None
@@ -61,6 +65,9 @@ class Dialogue:
     async def prepare(self, settings: Settings, ticket: Ticket) -> None:
         """Do ahead of the first unit what would otherwise delay it."""
         await self._follow(settings, ticket)
+        if self._owes_history:
+            self._owes_history = False
+            await self._add_history(ticket)
         await self.context.make_room(0, ticket)
         await self.context.feed(ticket)
         if settings.speaks:
@@ -158,10 +165,10 @@ class Dialogue:
         settings: Settings,
         token_budget: int | None,
     ) -> Outcome:
-        tokens, context, script = self._tokens, self.context, self._options.script
+        tokens, context = self._tokens, self.context
         heard = await self._perceive(unit.samples, images)
         has_speech = await unit.has_speech()
-        scripted = self._scripted_tokens(script) if script else None
+        scripted = self._scripted.proposals(self.unit_index) if self._scripted else None
         must_stop = self._is_interrupted or scripted == [tokens.listen]
         must_close = must_stop and self.policy.phase is Phase.SPEAKING
         self._is_interrupted = False
@@ -170,12 +177,10 @@ class Dialogue:
             has_frame=bool(images),
             force_listen=unit.force_listen or must_close,
         )
-        room = len(heard) + self._max_unit_tokens + _CLOSING_TOKENS
-        await context.make_room(room, self._ticket)
-        context.tokens += heard
+        await self._open_unit(heard, self._ticket)
 
         outcome = Outcome()
-        if must_close or (opening is Opening.LISTEN and not script):
+        if must_close or (opening is Opening.LISTEN and not scripted):
             if self.policy.phase is Phase.SPEAKING:
                 self._commit(tokens.turn_eos)
             self._commit(tokens.listen)
@@ -187,6 +192,10 @@ class Dialogue:
         context.close_segment([token for token in said if token not in tokens.special])
         outcome.text, outcome.tokens = tokens.decode(said), len(said)
         return outcome
+
+    async def _open_unit(self, heard: Sequence[Token], ticket: Ticket) -> None:
+        await self.context.make_room(len(heard) + self._max_unit_tokens + _CLOSING_TOKENS, ticket)
+        self.context.tokens += heard
 
     async def _perceive(self, samples: Samples, images: Sequence[Sequence[Tile]]) -> list[Token]:
         stages, control = self._stages, self._tokens.id
@@ -232,10 +241,9 @@ class Dialogue:
                 token, outcome.is_cut_short = tokens.turn_eos, True
             elif is_spent or is_full or self._is_interrupted:
                 token = tokens.chunk_eos
-            elif scripted:
-                token = scripted[len(said)]
             else:
-                token, drawn = self._accept(proposals[0], said)
+                proposal = scripted[len(said)] if scripted else proposals[0]
+                token, drawn = self._accept(proposal, said)
             self._commit(token, drawn)
             if tokens.kind(token) in (Kind.LISTEN, Kind.END_UNIT):
                 outcome.is_listen &= not said
@@ -297,8 +305,13 @@ class Dialogue:
             self._speech = SpeechStream(self._stages.speech, speech_options)
             if not await self._speech.begin(self._ticket):
                 return silence(0)
-        may_end = (is_first or outcome.ends_turn) and not self._options.script
-        codes = await self._speech.speak_unit(outcome.words, self._ticket, may_end=may_end)
+        script = self._options.script
+        codes = await self._speech.speak_unit(
+            outcome.words,
+            self._ticket,
+            may_end=is_first or outcome.ends_turn,
+            scripted_codes=script.unit(self.unit_index).codes if script else None,
+        )
         if self.is_interrupted:
             return silence(0)
         samples = await self._speech.sound(codes, self._ticket)
@@ -310,10 +323,15 @@ class Dialogue:
     def _seed_of(self, settings: Settings) -> int:
         return self._seed if settings.sampling.seed is None else settings.sampling.seed
 
-    def _scripted_tokens(self, script: Script) -> list[int]:
-        tokens, cycle = self._tokens, script.listen_units + script.speak_units
-        place = (script.offset_units + self.unit_index) % cycle
-        if place < script.listen_units:
-            return [tokens.listen]
-        words = tokens.encode("a") * min(script.tokens_per_unit, self._max_unit_tokens - 3)
-        return [tokens.speak, *words, *[tokens.turn_eos] * (place == cycle - 1), tokens.chunk_eos]
+    async def _add_history(self, ticket: Ticket) -> None:
+        """Pass the script's earlier units through the window. The next feed caches what is left."""
+        assert self._scripted is not None
+        tokens, count = self._tokens, self._scripted.script.history_units
+        audio = await encode_history(self._stages, self.audio, count, ticket)
+        for index in range(-count, 0):
+            said = self._scripted.proposals(index)
+            await self._open_unit([tokens.unit, *audio[index % len(audio)]], ticket)
+            self.context.tokens += [*said, tokens.unit_end]
+            self.context.close_segment([token for token in said if token not in tokens.special])
+            self.history.extend(token for token in said if token != tokens.chunk_eos)
+            await self.slide_window(ticket)

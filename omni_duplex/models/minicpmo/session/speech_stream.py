@@ -111,16 +111,25 @@ class SpeechStream:
         self._stages.memory.release(self._claim)
 
     async def speak_unit(
-        self, words: Sequence[TalkerInput], ticket: Ticket, *, may_end: bool
+        self,
+        words: Sequence[TalkerInput],
+        ticket: Ticket,
+        *,
+        may_end: bool,
+        scripted_codes: int | None = None,
     ) -> list[int]:
-        """A duplex unit's codes. The last draw is dropped and never fed."""
+        """A duplex unit's codes. The last draw is dropped and never fed.
+
+        With `scripted_codes`, the end code counts as drawn after that many, and no sooner.
+        """
         inputs = own_inputs = [*words, self._talker.audio_bos]
         end = self._cached_len + len(inputs) + DRAWS
         limit = self._talker.decoder.config.max_positions
         if end > limit or not self._stages.memory.grow_talker(self._lease, end):
             # Start over from the last unit, which always fits, so that the voice carries on.
             self._cached_len, inputs = 0, [*self._previous, *inputs]
-        drawn = await self._generate(inputs, ticket, min_codes=0 if may_end else DRAWS)
+        min_codes = 0 if may_end and scripted_codes is None else DRAWS
+        drawn = (await self._generate(inputs, ticket, min_codes=min_codes))[:scripted_codes]
         self._utterances += 1
         codes = drawn[: DRAWS - 1]
         self._cached_len += len(inputs) + len(codes)
