@@ -3,9 +3,10 @@
     omni-duplex serve --port 8123 &
     python benchmarks/overload.py --url http://127.0.0.1:8123
 
-The same sessions run in quiet, then beside each flood. On MiniCPM-o they are the standard load of
-`bench duplex`. On the cascade each asks a spoken question again and again. The server needs one
-slot more than --sessions, for the floods that come from a session.
+The same sessions run in quiet, then beside each flood. On MiniCPM-o they are
+`bench duplex --load basic`, whose calls never end: a flood would take the slot of one that did. On
+the cascade each asks a spoken question again and again. The server needs one slot more than
+--sessions, for the floods that come from a session.
 
 Exits 1 if, beside any flood, a session meets an error, 1% of the units are late, a player with
 a 300 ms buffer runs dry in one turn of ten more than in quiet, or the median first audio takes
@@ -16,6 +17,7 @@ import argparse
 import asyncio
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -25,7 +27,7 @@ from rich.progress import Progress
 from talking import Talker, Turn
 
 from omni_duplex.bench.clips import read_clip
-from omni_duplex.bench.duplex.load import Load
+from omni_duplex.bench.duplex.load import BASIC, LOADS, Load
 from omni_duplex.bench.duplex.score import Goal, score
 from omni_duplex.bench.duplex.sessions import run_sessions
 from omni_duplex.bench.results import new_result, write_result
@@ -98,7 +100,7 @@ async def measure(given: argparse.Namespace) -> bool:
     target = Target(given.url, given.api_key)
     model = await target.model()
     can = model["capabilities"]
-    load = Load(given.duration, scripted=can["follows_scripts"])
+    load = replace(LOADS[BASIC], duration_s=given.duration, scripted=can["follows_scripts"])
     rows: dict[str, Figures] = {}
     result = new_result("overload", model, sessions=given.sessions, duration_s=given.duration)
     print(f"{'flood':13} first audio p50/p95 ms  slow-down  late %  gaps/turns  errors  the flood")

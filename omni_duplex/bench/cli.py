@@ -11,6 +11,7 @@ from omni_duplex.bench.duplex import command as duplex
 from omni_duplex.bench.duplex.plot import draw
 from omni_duplex.bench.results import BenchError, read_result
 from omni_duplex.bench.seed_tts import command as seed_tts
+from omni_duplex.bench.speech import command as speech
 
 
 def add_commands(subparsers: "_SubParsersAction[ArgumentParser]") -> None:
@@ -26,6 +27,10 @@ def add_commands(subparsers: "_SubParsersAction[ArgumentParser]") -> None:
     parser = command("duplex", "real-time sessions: late units, gaps and first audio", duplex.run)
     _add_server_arguments(parser, "duplex.json")
     duplex.add_arguments(parser)
+
+    parser = command("speech", "text to speech under load: first audio and throughput", speech.run)
+    _add_server_arguments(parser, "speech.json")
+    speech.add_arguments(parser)
 
     parser = command("seed-tts", "text to speech: latency and word error rate", seed_tts.run)
     _add_server_arguments(parser, "seed-tts.json")

@@ -1,4 +1,4 @@
-"""Result files, and the statistics that both benchmarks put in them."""
+"""Result files, and the statistics that the benchmarks put in them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-VERSION = 1
+from omni_duplex.client import ServerError
+
+VERSION = 1  # keys may be added within a version
+MS = 1000  # in a second
 
 Result: TypeAlias = dict[str, Any]
 
@@ -26,6 +29,19 @@ def distribution(values: Sequence[float], scale: float = 1) -> dict[str, float] 
     return {name: round(float(value) * scale, 4) for name, value in figures.items()} | {
         "count": len(values)
     }
+
+
+def percent(part: int, whole: int) -> float | None:
+    return round(100 * part / whole, 4) if whole else None
+
+
+def describe(error: ServerError) -> str:
+    return f"{error.code}: {error.message}"
+
+
+def recorded(options: Mapping[str, Any]) -> Result:
+    """A file goes by its name alone."""
+    return {name: each.name if isinstance(each, Path) else each for name, each in options.items()}
 
 
 def new_result(benchmark: str, model: Mapping[str, Any], **fields: Any) -> Result:

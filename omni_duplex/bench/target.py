@@ -21,7 +21,8 @@ class Target:
             base_url=self.url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
             timeout=timeout_s,
-            limits=httpx.Limits(max_connections=None),
+            # Drop an idle connection well before the server does, or a request may meet its close.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
         )
 
     async def model(self) -> dict[str, Any]:

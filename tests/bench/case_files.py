@@ -14,6 +14,7 @@ from tests.support.marks import hardware_marks
 
 SHIPPED = sorted((Path(__file__).parent / "cases").glob("*.json"))
 
+_BENCHMARKS = ("seed-tts", "duplex", "speech")
 _RENAMED = {"seed_tts_locale": "locale", "seed_tts_turns_per_session": "turns_per_session"}
 _NOT_OPTIONS = {
     "baseline",  # the figures of another server
@@ -60,7 +61,7 @@ def _case(entry):
     benchmarks = [each for swept in entry["benchmark_params"] for each in _sweep(swept)]
     if not benchmarks:
         raise ValueError(f"{name}: benchmark_params holds no benchmark")
-    if other := {each.get("dataset_name") for each in benchmarks} - {"seed-tts", "duplex", None}:
+    if other := {each.get("dataset_name") for each in benchmarks} - {*_BENCHMARKS, None}:
         raise ValueError(
             f"{name}: omni-duplex has no {min(other)} benchmark. "
             "Run vllm-omni's `vllm bench serve` against `omni-duplex serve`."

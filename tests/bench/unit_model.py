@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from omni_duplex.core.errors import Exhausted
+from omni_duplex.core.errors import Exhausted, SpeechCutShort
 from omni_duplex.core.items import new_id
 from omni_duplex.core.model import Capabilities, SpeechChunk, Usage
 from omni_duplex.core.outputs import Audio, Ended, Ending, Started, Text, UnitEnded
@@ -52,6 +52,8 @@ class UnitModel(Double):
     async def speak(self, request, ticket):
         self.requests.append(request)
         yield SpeechChunk(reading_of(request.text.text))
+        if "runaway" in request.text.text:
+            raise SpeechCutShort
 
 
 class UnitConversation:
@@ -94,17 +96,15 @@ class UnitConversation:
         yield Ended(response_id, output_tokens=len(text.split()))
 
     def _unit(self, index):
-        script = self.settings.model_options.script
-        cycle = script.listen_units + script.speak_units
-        place = (script.offset_units + index) % cycle
-        speaks = place >= script.listen_units
-        ends = speaks and place == cycle - 1
+        unit = self.settings.model_options.script.unit(index)
+        speaks, ends = bool(unit.tokens), unit.ends_turn
         if speaks:
             is_first = self._response_id is None
             if is_first:
                 self._response_id = new_id("resp")
                 yield Started(self._response_id)
-            yield Audio(self._response_id, tone(0.84 if is_first else 1))
+            if unit.codes >= 5:  # as MiniCPM-o, which also holds 160 ms back
+                yield Audio(self._response_id, tone(unit.codes / 25 - 0.16 * is_first))
         if ends:
             yield Ended(self._response_id)
             self._response_id = None

@@ -1,23 +1,30 @@
 """The command: its options, the choice of session counts, and the table."""
 
 import asyncio
-import gc
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
-from rich.table import Table
-
-from omni_duplex.bench.duplex.load import Load
+from omni_duplex.bench.duplex.calls import duration_for_turns_s
+from omni_duplex.bench.duplex.load import BASIC, LOADS, STEADY, Load
 from omni_duplex.bench.duplex.plot import draw, require_matplotlib
-from omni_duplex.bench.duplex.score import Goal, score
+from omni_duplex.bench.duplex.score import GOALS, Goal, score
 from omni_duplex.bench.duplex.sessions import run_sessions
-from omni_duplex.bench.results import BenchError, Result, new_result, write_result
+from omni_duplex.bench.pacing import without_garbage_collection
+from omni_duplex.bench.report import RunsTable, print_verdict, print_warnings
+from omni_duplex.bench.results import BenchError, Result, new_result, recorded, write_result
 from omni_duplex.bench.target import Target
 from omni_duplex.bench.terminal import console, positive, progress_bars
 
 _MAX_SESSIONS = 4096
+_STEADY_ONLY = {
+    "seed": "--seed",
+    "call_duration_s": "--call-duration",
+    "early_stop_share": "--early-stop-share",
+    "missed_guess_share": "--missed-guess-share",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,35 +35,58 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--label", help="names this load in the result and the plot")
     add("--plot", type=Path, metavar="FILE", help="draw the runs, as .png or .svg")
 
-    add = parser.add_argument_group("load (the defaults are the standard load)").add_argument
-    add("--duration", dest="duration_s", type=positive, default=Load.duration_s, metavar="SECONDS")
-    add("--chunk-ms", type=positive, default=Load.chunk_ms, metavar="MS", help="audio per append")
-    add("--speaking-share", type=float, default=Load.speaking_share, metavar="0..1")
-    add("--turn-units", type=positive, default=Load.turn_units, metavar="N", help="seconds a turn")
-    add("--tokens-per-unit", type=positive, default=Load.tokens_per_unit, metavar="N")
+    load = parser.add_argument_group("load (the defaults are the standard load)")
+    add = load.add_mutually_exclusive_group().add_argument
+    add("--duration", dest="duration_s", type=positive, metavar="SECONDS")
+    add("--turns", type=positive, metavar="N", help="run until the first session has had so many")
+    add = load.add_argument
+    basic = f"{BASIC}: empty contexts, one voice, equal turns and no call that ends"
+    add("--load", dest="name", choices=LOADS, default=STEADY, help=basic)
+    add("--chunk-ms", type=positive, metavar="MS", help="audio per append")
+    add("--speaking-share", type=float, metavar="0..1")
+    add("--turn-units", type=positive, metavar="N", help="seconds in every turn")
+    add("--tokens-per-unit", type=positive, metavar="N", help="in every speaking unit")
     add("--no-script", dest="scripted", action="store_false", help="real weights take own turns")
     add("--distinct-voices", action="store_true", help="a different voice for each session")
     add("--camera", action="store_true", help="one 640x480 frame a second from each session")
     add("--audio", type=Path, metavar="FILE", help="the speech to send, in a loop")
-    add("--voice", type=Path, metavar="FILE", help="the reference voice (default: a 6 s clip)")
+    add("--voice", type=Path, metavar="FILE", help="the reference voice of every session")
+
+    add = parser.add_argument_group(f"only for --load {STEADY}").add_argument
+    add("--seed", type=int)
+    add("--call-duration", dest="call_duration_s", type=positive, metavar="SECONDS")
+    add("--early-stop-share", type=float, metavar="0..1", help="of the turns' first units")
+    add("--missed-guess-share", type=float, metavar="0..1", help="of the speaking units")
 
     add = parser.add_argument_group("goal").add_argument
-    add("--max-late-percent", type=float, default=Goal.max_late_percent, metavar="PERCENT")
-    add("--max-first-audio-ms", type=float, default=Goal.max_first_audio_ms, metavar="P95")
-    add("--jitter-buffer-ms", type=float, default=Goal.jitter_buffer_ms, metavar="MS")
+    add("--max-late-percent", type=float, metavar="PERCENT")
+    add("--max-gap-percent", type=float, metavar="PERCENT", help="of turns")
+    add("--max-first-audio-ms", type=float, metavar="P95")
+    add("--max-first-audio-p50-ms", type=float, metavar="P50", help="of turns")
+    add("--max-first-audio-p99-ms", type=float, metavar="P99", help="of turns")
+    add("--jitter-buffer-ms", type=float, metavar="MS")
+
+
+def load_and_goal(arguments: Namespace) -> tuple[Load, Goal]:
+    """Those that --load names, changed by the options that were given."""
+
+    def given(kind: type[Load | Goal]) -> dict[str, Any]:
+        values = {field.name: getattr(arguments, field.name) for field in fields(kind)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    if arguments.name == BASIC and (names := given(Load).keys() & _STEADY_ONLY):
+        raise BenchError(f"{_STEADY_ONLY[min(names)]} does not apply to --load {BASIC}.")
+    load = replace(LOADS[arguments.name], **given(Load))
+    if arguments.turns:
+        load = replace(load, duration_s=duration_for_turns_s(load, arguments.turns))
+    return load, replace(GOALS[arguments.name], **given(Goal))
 
 
 def run(arguments: Namespace) -> int:
     result = asyncio.run(_measure(arguments))
     console.print(_table(result))
     for each in result["runs"]:
-        for shortfall in each["shortfalls"]:
-            console.print(f"{each['sessions']} sessions: {shortfall}")
-        if not each["client_kept_up"]:
-            console.print(
-                f"{each['sessions']} sessions: the client sent late, which counts in these "
-                "latencies. Give it a core of its own."
-            )
+        print_warnings(f"{each['sessions']} sessions", each)
     console.print(f"Most sessions that held: {result['max_sessions_held'] or 'none'}")
     console.print(f"Wrote {arguments.output}")
     if arguments.plot:
@@ -83,14 +113,13 @@ def search(runs: Sequence[Result], step: int) -> Iterator[int]:
 
 
 async def _measure(arguments: Namespace) -> Result:
-    load = Load(**{field.name: getattr(arguments, field.name) for field in fields(Load)})
-    goal = Goal(**{field.name: getattr(arguments, field.name) for field in fields(Goal)})
+    load, goal = load_and_goal(arguments)
     if arguments.plot:
         require_matplotlib()
     target = Target(arguments.url, arguments.api_key)
     model = await target.model()
     _check_model(model, load)
-    described = {k: v.name if isinstance(v, Path) else v for k, v in asdict(load).items()}
+    described = recorded(asdict(load))
     label = arguments.label or _label(load)
     runs: list[Result] = []
     result = new_result("duplex", model, label=label, load=described, goal=asdict(goal), runs=runs)
@@ -101,18 +130,13 @@ async def _measure(arguments: Namespace) -> Result:
             yield from search(runs, arguments.search_step)
 
     for count in counts():
-        gc.collect()
-        gc.disable()  # a full collection would pause every session at once
-        try:
-            with progress_bars() as progress:
-                traces = await run_sessions(target, load, count, progress)
-        finally:
-            gc.enable()
+        with without_garbage_collection(), progress_bars() as progress:
+            traces = await run_sessions(target, load, count, progress)
         runs.append(score(traces, load, goal))
         runs[-1]["peak_memory_bytes"] = await target.peak_memory_bytes()
         result["max_sessions_held"] = max((r["sessions"] for r in runs if r["holds"]), default=0)
         write_result(result, arguments.output)
-        console.print(f"{count} sessions: {'; '.join(runs[-1]['shortfalls']) or 'held'}")
+        print_verdict(f"{count} sessions", runs[-1])
     return result
 
 
@@ -127,37 +151,27 @@ def _check_model(model: Result, load: Load) -> None:
 
 
 def _label(load: Load) -> str:
-    parts = [f"{load.speaking_share:.0%} speaking" if load.scripted else "unscripted"]
+    parts = [STEADY] if load.name == STEADY else []
+    parts += [f"{load.speaking_share:.0%} speaking" if load.scripted else "unscripted"]
     parts += ["distinct voices"] * load.distinct_voices + ["camera"] * load.camera
     return ", ".join([*parts, f"{load.duration_s} s"])
 
 
-def _table(result: Result) -> Table:
-    """A column for each run, so that it fits a terminal and a CI log."""
+def _table(result: Result) -> RunsTable:
     runs = sorted(result["runs"], key=lambda run: run["sessions"])
-    table = Table(title=f"{result['model']['id']}: {result['label']}")
-    table.add_column("Sessions", no_wrap=True)
-    for each in runs:
-        table.add_column(str(each["sessions"]), justify="right", overflow="fold")
-
-    def row(name: str, template: str) -> None:
-        table.add_row(name, *(template.format(**each) if each["units"] else "-" for each in runs))
-
-    def spread(name: str, key: str, *figures: str) -> None:
-        cells = ("/".join(f"{r[key][f]:.0f}" for f in figures) if r[key] else "-" for r in runs)
-        table.add_row(f"{name} {'/'.join(figures)}, ms", *cells)
-
-    table.add_row("Holds", *("yes" if each["holds"] else "no" for each in runs))
-    table.add_row("Refused", *(str(each["sessions"] - each["admitted"]) for each in runs))
-    table.add_row("Errors", *(str(sum(each["errors"].values())) for each in runs))
-    row("Late units", "{late_units} ({late_percent:.2f}%)")
-    row("Units with audio", "{units_with_audio}/{units}")
-    spread("Turn's first audio", "turn_first_audio_ms", "p50", "p95", "p99")
-    spread("Unit's first audio", "first_audio_ms", "p50", "p95", "p99")
-    spread("Unit complete", "unit_ms", "p50", "p95", "p99")
-    row(f"Gaps with a {result['goal']['jitter_buffer_ms']:.0f} ms buffer", "{gaps}")
-    spread("Buffer for no gaps", "buffer_needed_ms", "p99", "max")
-    spread("Client's send lag", "send_lag_ms", "p99", "max")
-    peaks = (each["peak_memory_bytes"] for each in runs)
-    table.add_row("Peak device memory, GB", *(f"{b / 1e9:.1f}" if b else "-" for b in peaks))
+    title = f"{result['model']['id']}: {result['label']}"
+    table = RunsTable(title, "Sessions", runs, lambda run: str(run["sessions"]))
+    table.add_row("Refused", *(str(sum(each["refusals"].values())) for each in runs))
+    table.row("Late units", "{late_units} ({late_percent:.2f}%)")
+    table.row("Units with audio", "{units_with_audio}/{units}")
+    table.spread("Turn's first audio", "turn_first_audio_ms", "p50", "p95", "p99")
+    table.spread("Unit's first audio", "first_audio_ms", "p50", "p95", "p99")
+    table.spread("Unit complete", "unit_ms", "p50", "p95", "p99")
+    name = f"Turns with a gap, {result['goal']['jitter_buffer_ms']:.0f} ms buffer"
+    table.row(name, "{turns_with_gaps}/{turns} ({gap_percent:.2f}%)")
+    table.spread("Buffer for no gaps", "buffer_needed_ms", "p99", "max")
+    table.row("Calls replaced", "{calls_replaced}")
+    table.spread("Their opening", "open_ms", "p50", "max")
+    table.spread("Tokens of context", "context_tokens", "p50", "max")
+    table.add_lag_and_memory()
     return table

@@ -2,130 +2,165 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 from rich.progress import Progress
 
+from omni_duplex.bench.duplex.calls import Call, plan_calls
+from omni_duplex.bench.duplex.inputs import Inputs
 from omni_duplex.bench.duplex.load import Load
+from omni_duplex.bench.pacing import wait_until
+from omni_duplex.bench.player import Chunk
+from omni_duplex.bench.results import describe
 from omni_duplex.bench.target import Target
-from omni_duplex.client import Realtime, ServerError
-from omni_duplex.core.pcm import OUTPUT_RATE_HZ
+from omni_duplex.client import Event, Realtime, ServerError
 
-_OPENING_AT_ONCE = 4  # each opening prepares a voice, which is not what is measured
+_OPENING_AT_ONCE = 4  # before the clock starts
 _OPEN_TIMEOUT_S = 120
-_DRAIN_S = 5  # after the last input; whatever has not come by then is missing
+_DRAIN_S = 5  # after a call's last input; whatever has not come by then is missing
 
 
-@dataclass(frozen=True)
-class Delta:
-    unit_index: int
-    response_id: str
-    arrived_at: float
-    duration_s: float
+@dataclass
+class Turn:
+    unit_index: int  # of the unit that began it, which may have had no audio
+    chunks: list[Chunk] = field(default_factory=list)
 
 
 @dataclass
 class Trace:
-    """One session's record, in time.monotonic()."""
+    """One call's record, in time.monotonic()."""
 
-    started_at: float = 0  # when its microphone opened
+    call: Call
+    started_at: float = 0  # when its microphone was due to open
+    open_s: float | None = None  # from dialling until the session was ready
     refusal: str | None = None
     errors: list[str] = field(default_factory=list)
     unit_ends: list[float] = field(default_factory=list)
-    deltas: list[Delta] = field(default_factory=list)
+    listens: list[bool] = field(default_factory=list)  # by unit
+    first_audio_at: dict[int, float] = field(default_factory=dict)  # by unit
+    turns: dict[str, Turn] = field(default_factory=dict)  # by response
+    context_tokens: list[int] = field(default_factory=list)  # at the end of each turn
     send_lags_s: list[float] = field(default_factory=list)
 
     def input_ended_at(self, unit_index: int) -> float:
         """When the unit's last sample was due, not when it was sent: send lag adds to latency."""
         return self.started_at + unit_index + 1
 
-
-async def run_sessions(target: Target, load: Load, count: int, progress: Progress) -> list[Trace]:
-    """Open every session, then start their microphones evenly over one second."""
-    traces = [Trace() for _ in range(count)]
-    frames = load.frames  # encoded before any session starts
-    opening = asyncio.Semaphore(_OPENING_AT_ONCE)
-    everyone = asyncio.Barrier(count)
-    bar = progress.add_task(f"Opening {count} sessions", total=count)
-
-    def start_microphones() -> None:
-        progress.reset(bar, total=count * load.duration_s, description=f"{count} sessions, units")
-        first = time.monotonic() + 0.2
-        for index, trace in enumerate(traces):
-            trace.started_at = first + index / count
-
-    async def session(index: int, trace: Trace) -> None:
-        async with AsyncExitStack() as stack:
-            realtime = None
-            try:
-                async with opening, asyncio.timeout(_OPEN_TIMEOUT_S):
-                    realtime = await stack.enter_async_context(
-                        Realtime.connect(
-                            target.url, load.session(index), duplex=True, api_key=target.api_key
-                        )
-                    )
-            except ServerError as error:
-                trace.refusal = _describe(error)
-            except TimeoutError:
-                trace.refusal = f"timeout: The session did not open in {_OPEN_TIMEOUT_S} s."
-            progress.advance(bar)
-            if await everyone.wait() == 0:
-                start_microphones()
-            await everyone.wait()
-            if realtime:
-                speaking = asyncio.create_task(_send(realtime, trace, load, frames, index))
-                try:
-                    async with asyncio.timeout(load.duration_s + 1.2 + _DRAIN_S):
-                        while len(trace.unit_ends) < load.duration_s:
-                            await _record_unit(realtime, trace)
-                            progress.advance(bar)
-                except ServerError as error:
-                    trace.errors.append(_describe(error))
-                except TimeoutError:
-                    pass  # scored as missing units
-                finally:
-                    speaking.cancel()
-            # Closing is work for the server too, so no session closes while others are measured.
-            await everyone.wait()
-
-    async with asyncio.TaskGroup() as group:
-        for index, trace in enumerate(traces):
-            group.create_task(session(index, trace))
-    progress.remove_task(bar)
-    return traces
-
-
-async def _send(
-    realtime: Realtime, trace: Trace, load: Load, frames: list[bytes], first_second: int
-) -> None:
-    first_frame = first_second * load.chunks_per_unit
-    for chunk in range(load.duration_s * load.chunks_per_unit):
-        due_at = trace.started_at + (chunk + 1) / load.chunks_per_unit
-        await asyncio.sleep(due_at - time.monotonic())
-        trace.send_lags_s.append(max(time.monotonic() - due_at, 0))
-        try:
-            await realtime.send_encoded(frames[(first_frame + chunk) % len(frames)])
-        except ServerError:
-            return  # the receiving side reports the closed connection
-
-
-async def _record_unit(realtime: Realtime, trace: Trace) -> None:
-    index = len(trace.unit_ends)
-    while (event := await realtime.receive()).type != "duplex.unit":
-        if audio := event.audio:
-            duration_s = len(audio) / 2 / OUTPUT_RATE_HZ
-            response_id = event.data["response_id"]
-            trace.deltas.append(Delta(index, response_id, event.received_at, duration_s))
+    def record(self, event: Event) -> None:
+        """Raises `ServerError` if the units can no longer be told apart."""
+        index = len(self.unit_ends)
+        if event.type == "duplex.unit":
+            if event.data["unit_index"] != index:
+                message = f"Expected unit {index}, got {event.data['unit_index']}."
+                raise ServerError("unit_out_of_order", message)
+            self.unit_ends.append(event.received_at)
+            self.listens.append(event.data["is_listen"])
+        elif event.type == "response.created":
+            self.turns[event.data["response"]["id"]] = Turn(index)
+        elif event.type == "response.done" and (usage := event.data["response"].get("usage")):
+            self.context_tokens.append(usage["input_tokens"])
+        elif pcm := event.audio:
+            self.first_audio_at.setdefault(index, event.received_at)
+            self.turns[event.data["response_id"]].chunks.append(Chunk.of(pcm, event.received_at))
         try:
             event.raise_for_error()
         except ServerError as error:
-            trace.errors.append(_describe(error))
-    if event.data["unit_index"] != index:
-        message = f"Expected unit {index}, got {event.data['unit_index']}."
-        raise ServerError("unit_out_of_order", message)
-    trace.unit_ends.append(event.received_at)
+            self.errors.append(describe(error))
 
 
-def _describe(error: ServerError) -> str:
-    return f"{error.code}: {error.message}"
+async def run_sessions(target: Target, load: Load, count: int, progress: Progress) -> list[Trace]:
+    """Open every session, then start their microphones evenly over one second.
+
+    A later call keeps its schedule however long it takes to open, so a slow server gets no rest.
+    """
+    sessions = [[Trace(call) for call in plan_calls(load, index)] for index in range(count)]
+    inputs = Inputs(load)
+    opening = asyncio.Semaphore(_OPENING_AT_ONCE)
+    everyone = asyncio.Barrier(count)
+    bar = progress.add_task(f"Opening {count} sessions", total=count)
+    advance = partial(progress.advance, bar)
+
+    def start_microphones() -> None:
+        units = sum(trace.call.duration_s for traces in sessions for trace in traces)
+        progress.reset(bar, total=units, description=f"{count} sessions, units")
+        first = time.monotonic() + 0.2
+        for index, traces in enumerate(sessions):
+            for trace in traces:
+                trace.started_at = first + index / count + trace.call.start_s
+
+    async def session(index: int, traces: list[Trace]) -> None:
+        async with AsyncExitStack() as stack:
+            async with opening:
+                realtime = await _open(stack, target, inputs, traces[0])
+            advance()
+            if not realtime:
+                del traces[1:]
+            if await everyone.wait() == 0:
+                start_microphones()
+            await everyone.wait()
+            for trace in traces:
+                if trace.call.start_s:
+                    await stack.aclose()
+                    realtime = await _open(stack, target, inputs, trace)
+                if realtime:
+                    await _talk(realtime, trace, inputs, index, advance)
+            # The run's end is no part of the load, so nobody leaves while others are measured.
+            await everyone.wait()
+
+    async with asyncio.TaskGroup() as group:
+        for index, traces in enumerate(sessions):
+            group.create_task(session(index, traces))
+    progress.remove_task(bar)
+    return [trace for traces in sessions for trace in traces]
+
+
+async def _open(
+    stack: AsyncExitStack, target: Target, inputs: Inputs, trace: Trace
+) -> Realtime | None:
+    settings, dialled_at = inputs.session(trace.call), time.monotonic()
+    try:
+        async with asyncio.timeout(_OPEN_TIMEOUT_S):
+            connecting = Realtime.connect(target.url, settings, duplex=True, api_key=target.api_key)
+            realtime = await stack.enter_async_context(connecting)
+    except ServerError as error:
+        trace.refusal = describe(error)
+    except TimeoutError:
+        trace.refusal = f"timeout: The session did not open in {_OPEN_TIMEOUT_S} s."
+    else:
+        trace.open_s = time.monotonic() - dialled_at
+        return realtime
+    return None
+
+
+async def _talk(
+    realtime: Realtime, trace: Trace, inputs: Inputs, first_second: int, advance: Callable[[], None]
+) -> None:
+    units = trace.call.duration_s
+    microphone = asyncio.create_task(_send(realtime, trace, inputs, first_second))
+    try:
+        async with asyncio.timeout(trace.started_at + units + _DRAIN_S - time.monotonic()):
+            while len(trace.unit_ends) < units:
+                trace.record(event := await realtime.receive())
+                if event.type == "duplex.unit":
+                    advance()
+    except ServerError as error:
+        trace.errors.append(describe(error))
+    except TimeoutError:
+        pass  # scored as missing units
+    finally:
+        microphone.cancel()
+
+
+async def _send(realtime: Realtime, trace: Trace, inputs: Inputs, first_second: int) -> None:
+    per_unit, frames, opened_at = inputs.load.chunks_per_unit, inputs.frames, time.monotonic()
+    for chunk in range(trace.call.duration_s * per_unit):
+        due_at = trace.started_at + (chunk + 1) / per_unit
+        # A slow opening is the server's delay, not the client's lag.
+        trace.send_lags_s.append(await wait_until(max(due_at, opened_at)))
+        try:
+            await realtime.send_encoded(frames[(first_second * per_unit + chunk) % len(frames)])
+        except ServerError:
+            return  # the receiving side reports the closed connection

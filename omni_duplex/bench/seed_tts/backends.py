@@ -9,7 +9,9 @@ from typing import Any
 import httpx
 
 from omni_duplex.bench.clips import CLIP_RATE_HZ, data_url
+from omni_duplex.bench.results import describe
 from omni_duplex.bench.seed_tts.dataset import Row
+from omni_duplex.bench.speech_routes import over_http
 from omni_duplex.bench.target import Target
 from omni_duplex.client import Realtime, ServerError
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
@@ -64,9 +66,7 @@ class SpeechBackend:
                 if error.code == "resource_exhausted" and time.monotonic() < give_up_at:
                     await asyncio.sleep(0.5)
                     continue
-                take.error = f"{error.code}: {error.message}"
-            except httpx.HTTPError as error:
-                take.error = f"connection_failed: {error!r}"
+                take.error = describe(error)
             except TimeoutError:
                 take.error = f"timeout: The speech was not complete after {_ANSWER_TIMEOUT_S} s."
             return take
@@ -118,23 +118,11 @@ class SpeechBackend:
                     pass
 
     async def _over_http(self, take: Take) -> None:
-        body = {
-            "model": self.model,
-            "input": take.row.text,
-            "response_format": "pcm",
-            "stream_format": "audio",
-            **self._base_task(take.row),
-        }
+        fields = {"model": self.model, **self._base_task(take.row)}
         started_at = time.monotonic()
-        async with self.http.stream("POST", "/v1/audio/speech", json=body, timeout=None) as reply:
-            if not reply.is_success:
-                await reply.aread()
-                full = reply.status_code == httpx.codes.TOO_MANY_REQUESTS
-                code = "resource_exhausted" if full else f"http_{reply.status_code}"
-                raise ServerError(code, reply.text[:500])
-            async for chunk in reply.aiter_bytes():
-                take.audio_times_s.append(time.monotonic() - started_at)
-                take.pcm += chunk
+        async for pcm in over_http(self.http, take.row.text, fields):
+            take.audio_times_s.append(time.monotonic() - started_at)
+            take.pcm += pcm
 
 
 async def _send_silence(realtime: Realtime, started_at: float) -> None:

@@ -1,13 +1,11 @@
 """The commands: their options, the order of work, and the tables."""
 
 import asyncio
-import json
 import re
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.table import Table
 
@@ -19,7 +17,7 @@ from omni_duplex.bench.seed_tts.backends import HTTP, REALTIME, SpeechBackend, T
 from omni_duplex.bench.seed_tts.dataset import Row, make_groups, read_rows
 from omni_duplex.bench.seed_tts.judge import Judge, require_packages
 from omni_duplex.bench.target import Target
-from omni_duplex.bench.terminal import console, positive, progress_bars
+from omni_duplex.bench.terminal import console, json_object, positive, progress_bars
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 
 _RECORDED_OPTIONS = (
@@ -46,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--num-warmups", type=int, default=2, metavar="N", help="unmeasured targets first")
     add("--disable-shuffle", action="store_true")
     add("--seed", type=int, default=0, help="of the shuffle")
-    add("--extra-body", type=_json_object, default={}, metavar="JSON", help="sent with each target")
+    add("--extra-body", type=json_object, default={}, metavar="JSON", help="sent with each target")
     add("--save-audio-dir", type=Path, metavar="DIR", help="keep a WAV of each target")
 
     add = parser.add_argument_group("scoring").add_argument
@@ -112,13 +110,6 @@ def compare(arguments: Namespace) -> int:
     if len(judges := {result["accuracy"]["judge"] for result in (before, after)}) > 1:
         console.print(f"The judges differ: {' and '.join(sorted(judges))}.")
     return 0
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError) as failure:
-        raise ArgumentTypeError(f"{text!r} is not a JSON object") from failure
 
 
 async def _speak_all(

@@ -9,12 +9,11 @@ from statistics import fmean
 import numpy as np
 
 from omni_duplex.audio.pcm import decode_pcm
-from omni_duplex.bench.results import BenchError, Result, distribution
+from omni_duplex.bench.results import MS, BenchError, Result, distribution
 from omni_duplex.bench.seed_tts.backends import Take
 from omni_duplex.bench.seed_tts.judge import word_errors, words
 from omni_duplex.core.pcm import Samples
 
-_MS = 1000
 # -60 dBFS. Whisper makes up words for silence, so quieter audio is not transcribed.
 _AUDIBLE_PEAK = 1e-3
 
@@ -36,13 +35,13 @@ def target_row(take: Take, group_index: int) -> Result:
     row |= {"status": status, "error": take.error, "audio_duration_s": take.duration_s}
     if status == "spoken":
         text_s = take.text_times_s
-        row["audio_ttfp_ms"] = take.audio_times_s[0] * _MS
+        row["audio_ttfp_ms"] = take.audio_times_s[0] * MS
         row["audio_rtf"] = take.audio_times_s[-1] / take.duration_s
-        row["itl_ms"] = [(later - earlier) * _MS for earlier, later in pairwise(text_s)]
+        row["itl_ms"] = [(later - earlier) * MS for earlier, later in pairwise(text_s)]
         if text_s:
-            row["ttft_ms"] = text_s[0] * _MS
+            row["ttft_ms"] = text_s[0] * MS
         if len(text_s) > 1 and take.output_tokens > 1:
-            row["tpot_ms"] = (text_s[-1] - text_s[0]) * _MS / (take.output_tokens - 1)
+            row["tpot_ms"] = (text_s[-1] - text_s[0]) * MS / (take.output_tokens - 1)
     return row
 
 
@@ -62,7 +61,7 @@ def timings(groups: Sequence[Group], rows: Sequence[Result]) -> Result:
         "ttft_ms": over_targets("ttft_ms"),
         "tpot_ms": over_targets("tpot_ms"),
         "itl_ms": distribution([gap for row in spoken for gap in row["itl_ms"]]),
-        "e2el_ms": distribution(whole_s, _MS),
+        "e2el_ms": distribution(whole_s, MS),
         "audio_ttfp_ms": over_targets("audio_ttfp_ms"),
         "audio_rtf": distribution([fmean(values) for values in rtfs.values()]),
         "audio_duration_s": over_targets("audio_duration_s"),

@@ -51,8 +51,9 @@ class Dialogue:
         self._tokens = stages.tokens
         self._options = SessionOptions.of(settings)
         self._max_unit_tokens = self._options.max_new_speak_tokens_per_chunk
-        script = self._options.script
-        self._scripted = script and ScriptedSampler(script, stages.tokens, self._max_unit_tokens)
+        self._scripted: ScriptedSampler | None = None
+        if script := self._options.script:
+            self._scripted = ScriptedSampler(script, stages.tokens, self._max_unit_tokens)
         self._owes_history = bool(script and script.history_units)
         self._opening = settings.opening
         self._seed = fresh_seed(None)

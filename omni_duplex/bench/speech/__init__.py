@@ -1,0 +1,1 @@
+"""`bench speech`: latency and throughput of text to speech under load."""
