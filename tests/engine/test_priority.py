@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from omni_duplex.core.priority import Priority, SessionTickets
-from omni_duplex.engine.priority import BACKGROUND_SHARE, BackgroundBudget, PriorityPolicy
+from omni_duplex.engine.priority import BACKGROUND_SHARE, LINGER_S, BackgroundBudget, PriorityPolicy
 from omni_duplex.engine.workers import Workers
 from tests.support.priority import background, stop_the_clock, urgent
 
@@ -48,6 +48,16 @@ def test_a_job_that_fails_leaves_no_session_busy(policy):
     with pytest.raises(ZeroDivisionError), policy.tracking(urgent()):
         _ = 1 / 0
     assert not policy.session_steps
+
+
+def test_sessions_count_as_busy_between_two_steps_of_a_job(policy, monkeypatch):
+    clock = stop_the_clock(monkeypatch)
+    with policy.tracking(urgent()):
+        pass
+    clock.now_s += 0.9 * LINGER_S
+    assert policy.sessions_are_busy
+    clock.now_s += 0.2 * LINGER_S
+    assert not policy.sessions_are_busy
 
 
 def test_background_work_rests_in_proportion_but_only_while_sessions_are_busy(policy, monkeypatch):

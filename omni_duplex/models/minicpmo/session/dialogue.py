@@ -255,7 +255,7 @@ class Dialogue:
     async def _propose(self, settings: Settings, place: int, *, samples: bool) -> ExtendResult:
         """Feed what is committed, and propose the unit's token number `place`.
 
-        A speaking unit nearly always begins with `speak`. So that is result as a guess along with
+        A speaking unit nearly always begins with `speak`. So that is fed as a guess along with
         the audio, and the token after it proposed as well, which saves a pass over the weights.
         """
         tokens, scale = self._tokens, self._options.listen_prob_scale
