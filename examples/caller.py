@@ -37,6 +37,7 @@ class Caller:
         self._arguments = arguments
         self._heard = bytearray()
         self._heard_until_s = 0.0
+        self._speech_s = self._speech_until_s = 0.0  # Live's audio goes on between answers
 
     async def microphone(self) -> AsyncIterator[bytes]:
         """Frames of 20 ms, until the last answer is over."""
@@ -52,6 +53,9 @@ class Caller:
         is_gapless = now_s < self._heard_until_s + 0.1
         begins_s = self._heard_until_s if is_gapless else now_s
         self._heard_until_s = begins_s + len(audio) / BYTES_PER_S
+        if any(audio):
+            self._speech_s += len(audio) / BYTES_PER_S
+            self._speech_until_s = self._heard_until_s
 
     async def hear(self, audio: bytes) -> None:
         """Returns when the audio has been played."""
@@ -75,12 +79,12 @@ class Caller:
         for clip in [_read(path) for path in self._arguments.inputs]:
             yield from frames_of(clip)
             yield from self._silence_until_answer()
-        while time.monotonic() < self._heard_until_s + self._arguments.quiet_s:
+        while time.monotonic() < self._speech_until_s + self._arguments.quiet_s:
             yield b""
 
     def _silence_until_answer(self) -> Iterator[bytes]:
-        before_s, asked_s = self.heard_s, time.monotonic()
-        while self.heard_s < before_s + 0.2:
+        before_s, asked_s = self._speech_s, time.monotonic()
+        while self._speech_s < before_s + 0.2:
             if time.monotonic() > asked_s + 60:
                 raise TimeoutError("No answer came within a minute.")
             yield b""

@@ -1,6 +1,6 @@
 """A LiveKit voice agent on omni-duplex, without a room.
 
-python examples/livekit_agent.py question.wav interruption.wav -o heard.wav
+python examples/livekit_agent.py question.wav interruption.wav -o heard.wav [--live]
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from argparse import Namespace
 
 from caller import INSTRUCTIONS, RATE_HZ, Caller, command_line, frames_of
 from livekit import rtc
-from livekit.agents import Agent, AgentSession, utils
+from livekit.agents import Agent, AgentSession, function_tool, utils
 from livekit.agents.voice import io
 from livekit.plugins import openai
 
@@ -55,11 +55,22 @@ class Speaker(io.AudioOutput):
             self.on_playback_finished(playback_position=played_s, interrupted=interrupted)
 
 
+@function_tool
+async def weather(city: str) -> str:
+    """Today's weather in a city."""
+    return f"Rain in {city}"
+
+
 async def main(arguments: Namespace) -> None:
     caller, microphone = Caller(arguments), Microphone()
     async with utils.http_context.open():  # LiveKit's worker does this for a real agent
-        model = openai.realtime.RealtimeModel(base_url=arguments.url, api_key=arguments.api_key)
-        model.update_options(max_response_output_tokens=arguments.max_tokens)
+        server = {"base_url": arguments.url, "api_key": arguments.api_key}
+        if arguments.live:
+            backend = {"max_output_tokens": arguments.max_tokens}
+            model = openai.realtime.GPTLiveModel(**server, responses_options=backend)
+        else:
+            model = openai.realtime.RealtimeModel(**server)
+            model.update_options(max_response_output_tokens=arguments.max_tokens)
         session = AgentSession(
             llm=model,
             vad=None,  # the server detects the turns
@@ -75,11 +86,14 @@ async def main(arguments: Namespace) -> None:
                 print(f"{item.role}{' (interrupted)' * item.interrupted}: {item.text_content}")
 
         async with session:
-            await session.start(Agent(instructions=INSTRUCTIONS), record=False)
+            agent = Agent(instructions=INSTRUCTIONS, tools=[weather] if arguments.live else [])
+            await session.start(agent, record=False)
             async for audio in caller.microphone():
                 await microphone.frames.put(audio)
     caller.save()
 
 
 if __name__ == "__main__":
-    asyncio.run(main(command_line(__doc__).parse_args()))
+    parser = command_line(__doc__)
+    parser.add_argument("--live", action="store_true", help="use the Live API, with a tool")
+    asyncio.run(main(parser.parse_args()))

@@ -19,6 +19,7 @@ CALLS = {
     "/v1/models": [{}],
     "/v1/models/{name}": [{}],
     "/v1/audio/voices": [{}],
+    "/v1/realtime/client_secrets": [{"json": {"session": {"instructions": "Be brief."}}}],
     SPEECH: [
         {"json": {"input": "Hi.", **fields}}
         for fields in ({}, {"response_format": "opus"}, {"stream_format": "sse"})
@@ -28,6 +29,7 @@ CALLS = {
         for each in ("json", "text", "verbose_json")
     ],
 }
+OF_CALLS = {"/v1/realtime/calls", "/v1/live/sessions"}  # these need an offer: see test_webrtc.py
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,8 @@ def spec(http):
 
 
 def test_it_lists_the_api_and_nothing_of_the_playground(http, spec):
-    assert spec["paths"].keys() == CALLS.keys()
+    hang_ups = {f"{path}/{{session_id}}/hangup" for path in OF_CALLS}
+    assert spec["paths"].keys() == CALLS.keys() | OF_CALLS | hang_ups
     assert "/v1/realtime" in spec["info"]["description"]
     assert f"{SPEECH}/stream" in spec["info"]["description"]
     assert "/openapi.json" in http.get("/docs").text

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import cache
 
 import numpy as np
@@ -16,6 +17,7 @@ from omni_duplex.models.cascade.options import DEFAULT_TTS, SessionOptions
 from omni_duplex.models.options import ModelOptions
 from tests.support.priority import urgent
 from tests.support.scripted import INPUT_RATE_HZ
+from tests.support.upstream import fake_upstream
 
 SMALL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,6 +31,15 @@ def shared_cascade():
     model = load_model(ModelOptions(platform="cpu", llm=SMALL_LLM, max_sessions=4))
     atexit.register(model.close)
     return model
+
+
+@contextmanager
+def scripted_cascade():
+    """A cascade whose chat model is a `FakeUpstream`, and that upstream."""
+    with fake_upstream() as upstream:
+        options = ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny")
+        with closing(load_model(options)) as model:
+            yield model, upstream
 
 
 @cache

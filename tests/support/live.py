@@ -10,6 +10,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from omni_duplex.audio.pcm import decode_pcm, encode_pcm
+from omni_duplex.entrypoints.realtime.playout import Playout
 from tests.support.realtime import Client, of_type
 
 _EVENT, _RESPONSES_EVENT = TypeAdapter(ServerEvent), TypeAdapter(ResponseStreamEvent)
@@ -75,6 +76,25 @@ async def live_client(served, api_key="unused", attach_to=None):
             connecting = sdk.live.connect(**options)
         async with connecting as socket:
             yield LiveClient(socket, socket.send, socket.recv_bytes, LiveSchema)
+
+
+def watch_playout(monkeypatch):
+    """A list that gets "cut" or "whole" for each answer that was heard, which Live never says."""
+    endings, take, clear = [], Playout.take, Playout.clear
+
+    def noted_take(*arguments):
+        packet = take(*arguments)
+        endings.extend("whole" for _ in packet.drained)
+        return packet
+
+    def noted_clear(playout):
+        silenced, cuts = clear(playout)
+        endings.extend("cut" for cut in cuts if cut.played_ms)
+        return silenced, cuts
+
+    monkeypatch.setattr(Playout, "take", noted_take)
+    monkeypatch.setattr(Playout, "clear", noted_clear)
+    return endings
 
 
 def words_of(events, kind=SAID):

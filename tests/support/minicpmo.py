@@ -22,6 +22,7 @@ from omni_duplex.engine.decoder_stage import ExtendRequest, look_up
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.models import load_model
 from omni_duplex.models.minicpmo.options import SessionOptions
+from omni_duplex.models.minicpmo.session.conversation import MiniCpmConversation
 from omni_duplex.models.minicpmo.session.dialogue import Dialogue
 from omni_duplex.models.minicpmo.stages import images
 from omni_duplex.models.minicpmo.stages.code2wav import OVERLAP_SAMPLES, Chunk
@@ -76,6 +77,31 @@ def load_tiny(platform="cpu", **options):
 
     scheduler.submit = watching_submit
     return model
+
+
+def answer_every_utterance(monkeypatch, model, units=6):
+    """Left to decide, random weights mostly listen. This makes them answer, for so many units."""
+    stages, step = model.conversations.stages, MiniCpmConversation.step
+    swap, run = {stages.tokens.turn_eos: stages.tokens.chunk_eos}, stages.thinker.run
+    unanswered = set()
+
+    def never_ending(items):
+        return [
+            each._replace(proposals=[swap.get(t, t) for t in each.proposals]) for each in run(items)
+        ]
+
+    async def polite_step(conversation, frame, *arguments):
+        if has_speech := await frame.has_speech():
+            unanswered.add(conversation)
+        elif conversation in unanswered:
+            unanswered.remove(conversation)
+            conversation.request_start()
+        is_silent = not (conversation._response or conversation._dialogue.policy.start_owed)
+        frame.force_listen |= has_speech and is_silent
+        return replace(await step(conversation, frame, *arguments), max_frames=units)
+
+    monkeypatch.setattr(stages.thinker, "run", never_ending)
+    monkeypatch.setattr(MiniCpmConversation, "step", polite_step)
 
 
 def watch():
