@@ -23,6 +23,7 @@ from omni_duplex.platforms.operands import AttentionPlan, Sampling
 
 _TOKEN_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 _PREFILL_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64)
+_MOVE_BUCKETS = (512, 1536)  # tokens; a full context of 2048 keeps the latter when it slides
 _MOST_STEPS = 2
 
 
@@ -125,11 +126,19 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
 
     def move(self, pages: Ints, source: int, target: int, count: int) -> None:
         """Shift `count` cached tokens of one sequence. For the device's thread."""
-        sources, targets = (
-            self._platform.upload(self.pool.slots(pages, start, count))
-            for start in (source, target)
-        )
-        self.decoder.move(self.pool.layers, sources, targets, target - source)
+        starts = range(0, count, _MOVE_BUCKETS[-1])
+        # Each piece is read whole before it is written, and none lands on one that is still to go.
+        for at in starts if target < source else reversed(starts):
+            size = min(count - at, _MOVE_BUCKETS[-1])
+            sources, targets = np.zeros((2, self._graphs.pad(size, _MOVE_BUCKETS)), np.int32)
+            sources[:size] = self.pool.slots(pages, source + at, size)
+            targets[:size] = self.pool.slots(pages, target + at, size)
+            self._graphs.run(self._move, sources, targets, np.array([target - source], np.int32))
+
+    def warm_up_moves(self) -> None:
+        for size in self._graphs.sizes_to_warm(_MOVE_BUCKETS[-1], _MOVE_BUCKETS):
+            padding = np.zeros(size, np.int32)
+            self._graphs.run(self._move, padding, padding, padding[:1])
 
     def fits(self, batch: Sequence[ExtendRequest], item: ExtendRequest) -> bool:
         tokens = sum(len(each.tokens) for each in batch) + len(item.tokens)
@@ -183,6 +192,10 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
     def _forward(self, embeddings: Tensor, plan: AttentionPlan, picks: Tensor) -> Sequence[Tensor]:
         hidden = self.decoder(embeddings, self.pool.layers, plan)
         return hidden, hidden.index_select(0, picks)
+
+    def _move(self, sources: Tensor, targets: Tensor, shift: Tensor) -> Sequence[Tensor]:
+        self.decoder.move(self.pool.layers, sources, targets, shift)
+        return []
 
     def _propose(self, hidden: Tensor, steps: Sequence[SamplingStep]) -> Tensor:
         rows = len(hidden)

@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from omni_duplex.core import outputs
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import MAX_ITEMS, Item, Message, new_id
@@ -41,6 +43,7 @@ class FrameOutput:
     samples: Samples = field(default_factory=lambda: silence(0))
     tokens: int = 0
     max_frames: int | None = None  # of the turn that it begins
+    short_by_samples: int = 0  # of a turn's first frame, in which speech began late
 
 
 @dataclass
@@ -281,6 +284,10 @@ class DuplexConversation(BaseConversation, ABC):
     async def _say(self, response: _Response, output: FrameOutput, ticket: Ticket) -> None:
         response.spoken_frames += 1
         response.tokens += output.tokens
+        # Where the microphone is the clock, the next audio is a whole frame away. Silence before
+        # the first word is then better than a gap inside it.
+        if output.short_by_samples and len(output.samples) and not response.is_requested:
+            output.samples = np.concatenate([silence(output.short_by_samples), output.samples])
         if output.text:
             self.outputs.put_nowait(outputs.Text(response.id, output.text, len(output.samples)))
         self._play(response, output.samples)

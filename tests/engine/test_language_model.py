@@ -6,11 +6,13 @@ import torch
 import transformers
 
 from omni_duplex.core.errors import Exhausted, SetupError
+from omni_duplex.engine.decoder_stage import ExtendRequest
 from omni_duplex.engine.hub import fetch
 from omni_duplex.engine.language_model import LanguageModel, SamplingParams
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.platforms import select_platform
 from tests.support.priority import urgent
+from tests.support.replaying import ReplayingCpu
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -118,6 +120,22 @@ async def test_a_later_turn_prefills_only_what_differs(qwen3, monkeypatch):
     answer = await generate(context, second, 4)
     assert (requests[0].cached_len, list(requests[0].tokens)) == (len(first) + 3, [7, 8])
     assert answer == await generate_fresh(model, second, 4)
+
+
+@pytest.mark.parametrize(("source", "target"), [(130, 20), (20, 130)])
+async def test_moved_tokens_attend_as_if_they_had_been_read_there(tmp_path, source, target):
+    """With one layer, a token's keys and values depend on itself and its position alone."""
+    config = transformers.Qwen3Config(**TINY | {"num_hidden_layers": 1}, head_dim=32)
+    scheduler, count = Scheduler(ReplayingCpu("float32")), 1700  # more than one piece
+    model = LanguageModel(save_random(tmp_path, config), scheduler, max_sessions=2)
+    ids, pool = [index * 7 % 300 for index in range(count)], model.pool
+    moved, read = pool.take(2048), pool.take(2048)
+    for pages, start in (moved, source), (read, target):
+        await model.stage.extend(scheduler, ExtendRequest(pages, 0, [1] * start + ids), urgent())
+    scheduler.call_now(lambda: model.stage.move(moved, source, target, count))
+    for half in pool.layers[0]:
+        got, expected = (half.flatten(0, 1)[pool.slots(p, target, count)] for p in (moved, read))
+        torch.testing.assert_close(got, expected, atol=2e-3, rtol=0)
 
 
 async def test_a_seed_gives_the_same_reply_in_any_batch(qwen3):

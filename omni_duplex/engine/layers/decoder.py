@@ -118,13 +118,13 @@ class Decoder:
         return ops.add_rms_norm(x, residual, self._final_norm, epsilon)[0]
 
     def move(
-        self, caches: Sequence[LayerCache], sources: Tensor, targets: Tensor, shift: int
+        self, caches: Sequence[LayerCache], sources: Tensor, targets: Tensor, shift: Tensor
     ) -> None:
-        """Move cached tokens between slots [T], re-rotating their keys by `shift` positions."""
-        rotation = self._rotation(torch.full_like(sources, shift))
+        """Move cached tokens between slots [T], re-rotating their keys by `shift` [1] positions."""
+        ops, rotation = self.platform, self._rotation(shift.expand(len(sources)))
         for cache in caches:
             keys, values = (half.flatten(0, 1).index_select(0, sources) for half in cache)
-            self.platform.write_cache(self.platform.rotate(keys, rotation), values, cache, targets)
+            ops.write_cache(ops.rotate(keys, rotation), values, cache, targets)
 
     def _rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None].float() * self._frequencies

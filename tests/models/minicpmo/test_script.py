@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
+from omni_duplex.core.outputs import Audio
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.engine.decoder_stage import ExtendRequest
 from omni_duplex.models.minicpmo.options import Script
 from omni_duplex.models.minicpmo.session.dialogue import Dialogue
@@ -14,7 +16,7 @@ from omni_duplex.models.minicpmo.stages.talker import TalkerRequest
 from omni_duplex.runtime.frame_queue import Frame
 from tests.support import minicpmo as traces
 from tests.support.priority import urgent
-from tests.support.units import duplex
+from tests.support.units import duplex, opened, unit
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
 
@@ -128,3 +130,24 @@ async def test_history_leaves_a_session_as_if_its_units_had_run(stages, monkeypa
 def test_a_script_is_bounded(script):
     with pytest.raises(ValidationError):
         Script.model_validate(script)
+
+
+async def test_no_unit_waits_for_a_slide(stages, monkeypatch):
+    monkeypatch.setattr(stages, "max_context", 512)
+    _, units = await run(stages, duplex(script=Script(units=[{}], history_units=30)), 20)
+    kinds = [[each[0] for each in work] for work, *_ in units]
+    assert {tuple(each) for each in kinds} == {
+        ("audio", "thinker"),
+        ("audio", "thinker", "thinker", "call"),  # the closing tokens, and the move
+    }
+
+
+@pytest.mark.parametrize("codes", [25, 21, 12, 6])
+async def test_a_turn_that_begins_late_in_a_unit_has_no_gap_inside_it(stages, codes):
+    script = Script(units=[{"tokens": 2, "codes": codes}, {"tokens": 2}, {"tokens": 2}])
+    async with opened(traces.tiny_model(), duplex(speaks=True, script=script)) as conversation:
+        told = [each for _ in range(3) for each in await unit(conversation)]
+    first, *rest = (each.samples for each in told if isinstance(each, Audio))
+    assert [len(each) / OUTPUT_RATE_HZ for each in (first, *rest)] == [0.84, 1, 1]
+    lead_in = (25 - codes) * 960
+    assert not first[:lead_in].any() and first[lead_in:][:960].any()

@@ -78,7 +78,11 @@ async def replay_over_socket(served, name):
     for response_id, turn in zip(done, turns, strict=True):
         events = [event for event in client.log if event.get("response_id") == response_id]
         assert transcript_of(events) == turn["text"]
-        assert len(audio_of(events)) == 2 * turn["unpadded_samples"]
+        first, audio = trace["units"][turn["first_unit"]], audio_of(events)
+        missing_codes = 0 if first["end_of_turn"] else 26 - len(first["talker"]["sampled"])
+        lead_in_bytes = 2 * 960 * missing_codes
+        assert len(audio) - lead_in_bytes == 2 * turn["unpadded_samples"]
+        assert not any(audio[:lead_in_bytes])
 
 
 async def test_every_trace_at_once_over_websockets(served):

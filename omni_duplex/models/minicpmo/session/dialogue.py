@@ -11,6 +11,7 @@ from omni_duplex.core.settings import Instructions, Settings
 from omni_duplex.core.turns import Kind, Opening, Phase, TurnPolicy
 from omni_duplex.engine.decoder_stage import Embedded, ExtendResult, Token, embedded
 from omni_duplex.engine.sampling import fresh_seed, noise_key
+from omni_duplex.models.minicpmo.memory.flow_cache import CHUNK_CODES
 from omni_duplex.models.minicpmo.options import SessionOptions
 from omni_duplex.models.minicpmo.session import prompt
 from omni_duplex.models.minicpmo.session.context import Context
@@ -18,6 +19,7 @@ from omni_duplex.models.minicpmo.session.script import ScriptedSampler, encode_h
 from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
 from omni_duplex.models.minicpmo.stages import thinker
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioStream
+from omni_duplex.models.minicpmo.stages.code2wav import CODE_SAMPLES
 from omni_duplex.models.minicpmo.stages.images import Tile
 from omni_duplex.models.minicpmo.stages.shared import SessionSlot, Stages
 from omni_duplex.models.minicpmo.stages.talker import TalkerInput
@@ -54,6 +56,7 @@ class Dialogue:
         self._scripted: ScriptedSampler | None = None
         if script := self._options.script:
             self._scripted = ScriptedSampler(script, stages.tokens, self._max_unit_tokens)
+        self._unit_room = 0  # the tokens that the last unit could have taken
         self._owes_history = bool(script and script.history_units)
         self._opening = settings.opening
         self._seed = fresh_seed(None)
@@ -144,7 +147,9 @@ class Dialogue:
             self.end_speech()
 
     async def slide_window(self, ticket: Ticket) -> None:
+        """After a unit's output. Room is made for another like it, so that none waits for that."""
         await self.context.apply(self._options, ticket)
+        await self.context.make_room(self._unit_room, ticket)
 
     async def _follow(self, settings: Settings, ticket: Ticket) -> None:
         """New instructions or a new voice replace the prompt, and the units are read again."""
@@ -195,7 +200,8 @@ class Dialogue:
         return outcome
 
     async def _open_unit(self, heard: Sequence[Token], ticket: Ticket) -> None:
-        await self.context.make_room(len(heard) + self._max_unit_tokens + _CLOSING_TOKENS, ticket)
+        self._unit_room = len(heard) + self._max_unit_tokens + _CLOSING_TOKENS
+        await self.context.make_room(self._unit_room, ticket)
         self.context.tokens += heard
 
     async def _perceive(self, samples: Samples, images: Sequence[Sequence[Tile]]) -> list[Token]:
@@ -316,6 +322,8 @@ class Dialogue:
         if self.is_interrupted:
             return silence(0)
         samples = await self._speech.sound(codes, self._ticket)
+        if is_first and not outcome.ends_turn:
+            outcome.short_by_samples = (CHUNK_CODES - len(codes)) * CODE_SAMPLES
         if outcome.ends_turn and not len(samples):
             samples = await self._speech.sound_rest(self._ticket)
             self.end_speech()

@@ -22,6 +22,7 @@ from omni_duplex.models.minicpmo.nn.hift import FRAME_SAMPLES, HiFT, Widths
 from omni_duplex.platforms.operands import SCRATCH_PAGE, AttentionPlan, LayerCache
 
 SILENCE_CODE = 4218
+CODE_SAMPLES = FRAMES_PER_CODE * FRAME_SAMPLES
 OVERLAP_FRAMES = 8  # HiFT sees these again, and the audio for them is cross-faded
 OVERLAP_SAMPLES = OVERLAP_FRAMES * FRAME_SAMPLES
 

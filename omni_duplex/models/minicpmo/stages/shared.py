@@ -118,6 +118,7 @@ class Stages:
         speech = self.speech
         for stage in (speech.code2wav, self.thinker, speech.talker, self.audio, self.vision):
             self.scheduler.call_now(stage.warm_up)
+        self.scheduler.call_now(self.thinker.warm_up_moves)
 
     def take_slot(self) -> SessionSlot:
         if len(self.speech.memory.sessions) >= self.max_sessions:
