@@ -16,6 +16,7 @@ from torch import Tensor
 from omni_duplex.core.errors import SetupError
 from omni_duplex.engine.hub import read_json, require
 from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.fp8 import Fp8Rows
 from omni_duplex.platforms.operands import Linear
 
 
@@ -107,6 +108,7 @@ class Weights:
     dtype: torch.dtype
     prefix: str = ""
     may_quantize: bool = False
+    is_fp8: bool = False  # its linear layers, which then take only [T, C]
 
     def __truediv__(self, scope: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{scope}.")
@@ -137,11 +139,11 @@ class Weights:
             self.get(f"{name}.bias", size) if name in biased else parts[0].new_zeros(size)
             for name, size in outputs.items()
         ]
-        return self.platform.linear(
-            torch.cat(parts) if len(parts) > 1 else parts[0],
-            torch.cat(biases) if biased else None,
-            may_quantize=self.may_quantize,
-        )
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        bias = torch.cat(biases) if biased else None
+        if self.is_fp8:
+            return partial(self.platform.fp8_linear, weight=Fp8Rows.of(weight), bias=bias)
+        return self.platform.linear(weight, bias, may_quantize=self.may_quantize)
 
     def convolution(self, name: str, inputs: int, outputs: int, size: int) -> Linear:
         """A 1-D convolution as a layer over windows [..., size * inputs], oldest frame first."""

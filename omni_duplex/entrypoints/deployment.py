@@ -93,6 +93,12 @@ class Deployment(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         ModelOptions.dtype, description="number format of the weights"
     )
+    quantization: Literal["none", "fp8"] = Field(
+        ModelOptions.quantization, description="fp8 halves the language model's weights; lossy"
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        ModelOptions.kv_cache_dtype, description="fp8 halves the attention caches; lossy"
+    )
     load_format: Literal["auto", "dummy"] = Field(
         ModelOptions.load_format, description="dummy makes random weights from a config alone"
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omni_duplex.core.errors import SetupError
 from omni_duplex.core.model import Facets, Model, TextToSpeech
@@ -17,6 +17,10 @@ from omni_duplex.models.voice_set import Member, VoiceSet
 from omni_duplex.platforms import select_platform
 from omni_duplex.platforms.torch_import import import_torch
 from omni_duplex.runtime.resources import Resources
+
+if TYPE_CHECKING:  # a voice alone needs no torch
+    from omni_duplex.platforms.base import Platform
+    from omni_duplex.platforms.fp8 import Fp8Use
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +64,7 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
     for name in unused - {"tts"}:
         if getattr(options, name) != getattr(ModelOptions, name):
             logger.warning("%s has no use for --%s.", options.model, name.replace("_", "-"))
-    resources = Resources(partial(select_platform, options.platform, options.dtype, options.graphs))
+    resources = Resources(partial(_platform_for, options))
     try:
         facets = _load_facets(family, options, resources, only)
         if options.tts and "tts" in unused:
@@ -73,6 +77,11 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
     except BaseException:
         resources.close()
         raise
+    for use, flag in _fp8_flags(options).items():
+        if resources.platform and resources.platform.fp8_uses[use]:
+            logger.info("%s is on. It is lossy: the output differs from 16 bits'.", flag)
+        else:
+            logger.warning("%s has no use for %s.", options.model, flag)
     path = Path(options.model).expanduser()
     return Model(path.resolve().name if path.exists() else options.model, facets, resources)
 
@@ -123,6 +132,26 @@ def download(options: ModelOptions) -> Path:
     for model in options.tts_models:
         download(part_options(options, model))
     return family.fetch(options)
+
+
+def _fp8_flags(options: ModelOptions) -> "dict[Fp8Use, str]":
+    flags: dict[Fp8Use, str] = {}
+    if options.quantization == "fp8":
+        flags["weights"] = "--quantization fp8"
+    if options.kv_cache_dtype == "fp8":
+        flags["caches"] = "--kv-cache-dtype fp8"
+    return flags
+
+
+def _platform_for(options: ModelOptions) -> "Platform":
+    platform = select_platform(options.platform, options.dtype, options.graphs)
+    if (flags := _fp8_flags(options)) and not platform.has_fp8:
+        raise SetupError(
+            f"This {platform.name} device has no FP8, so leave out {' and '.join(flags.values())}. "
+            "NVIDIA's cards have it from the L4 and H100 on."
+        )
+    platform.fp8_uses = dict.fromkeys(flags, False)
+    return platform
 
 
 def _load_facets(

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from omni_duplex.platforms.fp8 import FP8, Fp8Rows, Fp8Use, to_fp8
 from omni_duplex.platforms.operands import (
     AttentionPlan,
     Graph,
@@ -35,10 +36,12 @@ class Platform(ABC):
     max_batch_tokens: ClassVar[int] = 1024  # longer prompts are prefilled in chunks
     cache_memory_fraction: ClassVar[float] = 0.95  # of what is free once the weights are loaded
     convolution_format: ClassVar[torch.memory_format] = torch.contiguous_format  # of 2-D weights
+    has_fp8 = False  # its cache operations take FP8 caches, and it passes `FP8_CHECKS`
 
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
         self.dtype: torch.dtype = self.default_dtype if dtype == "auto" else getattr(torch, dtype)
         self.uses_graphs = self.graphs_by_default if graphs is None else graphs
+        self.fp8_uses: dict[Fp8Use, bool] = {}  # those asked for, and whether a model took them
         # When several threads make a process's first call of the host's vector math together,
         # one of them now and then gets errors of 1e-4. So one thread makes it here.
         torch.ones(1).sin()
@@ -59,6 +62,15 @@ class Platform(ABC):
 
     @abstractmethod
     def peak_memory_bytes(self) -> int: ...
+
+    def takes_fp8(self, use: Fp8Use) -> bool:
+        """Asked, while it loads, by each part of a model that can do with eight bits."""
+        if use in self.fp8_uses:
+            self.fp8_uses[use] = True
+        return use in self.fp8_uses
+
+    def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return FP8 if self.takes_fp8("caches") else dtype
 
     # Running
 
@@ -98,6 +110,18 @@ class Platform(ABC):
 
     def linear(self, weight: Tensor, bias: Tensor | None, *, may_quantize: bool = False) -> Linear:
         return partial(functional.linear, weight=weight, bias=bias)
+
+    def fp8_linear(self, x: Tensor, weight: Fp8Rows, bias: Tensor | None = None) -> Tensor:
+        """`x` [T, C] is rounded to FP8 too."""
+        y = self.multiply_fp8(self.round_to_fp8(x), weight)
+        return (y if bias is None else y + bias).to(x.dtype)
+
+    def round_to_fp8(self, x: Tensor) -> Fp8Rows:
+        return Fp8Rows.of(x)
+
+    def multiply_fp8(self, rows: Fp8Rows, weight: Fp8Rows) -> Tensor:
+        """[T, C] by [outputs, C], in any float type."""
+        return (rows.values.float() @ weight.values.float().T) * rows.scales * weight.scales.T
 
     def quantize(self, module: nn.Module) -> nn.Module:
         """`module` with cheaper, lossy linear layers where that pays on this device."""
@@ -157,10 +181,18 @@ class Platform(ABC):
         cos, sin = rotation.cos[:, None], rotation.sin[:, None]
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
+    def read_cache(self, half: Tensor, indexes: Tensor, dtype: torch.dtype) -> Tensor:
+        """Entries of a cache's first dimension. FP8 moves as bytes, which every device can do."""
+        if half.dtype == FP8:
+            return half.view(torch.uint8).index_select(0, indexes).view(FP8).to(dtype)
+        return half.index_select(0, indexes)
+
     def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
         """Store `keys` and `values` [T, G, D]."""
-        cache.keys.flatten(0, 1).index_copy_(0, slots.long(), keys)
-        cache.values.flatten(0, 1).index_copy_(0, slots.long(), values)
+        for half, new in zip(cache, (keys, values), strict=True):
+            if half.dtype == FP8:
+                half, new = half.view(torch.uint8), to_fp8(new).view(torch.uint8)
+            half.flatten(0, 1).index_copy_(0, slots.long(), new)
 
     def store_qkv(
         self,
@@ -200,8 +232,8 @@ class Platform(ABC):
             start, end = end, end + count
             pages = plan.page_table[row, : -(-length // page_size)]
             keys, values = (
-                half.index_select(0, pages).flatten(0, 1)[:length].transpose(0, 1)[None]
-                for half in cache
+                held.flatten(0, 1)[:length].transpose(0, 1)[None]
+                for held in (self.read_cache(half, pages, queries.dtype) for half in cache)
             )  # [1, G, length, D]
             visible = None
             if plan.causal and count > 1:

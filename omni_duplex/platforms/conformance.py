@@ -5,6 +5,8 @@ A backend's test suite runs them all:
     @pytest.mark.parametrize("check", CHECKS)
     def test_conformance(check):
         CHECKS[check](select_platform("mine", "bfloat16"))
+
+One that sets `has_fp8` runs `FP8_CHECKS` too.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.fp8 import FP8, FP8_MAX, Fp8Rows
 from omni_duplex.platforms.operands import (
     AttentionPlan,
     HeadNorm,
@@ -27,12 +30,13 @@ from omni_duplex.platforms.operands import (
     Sampling,
 )
 
-__all__ = ["CHECKS"]
+__all__ = ["CHECKS", "FP8_CHECKS"]
 
 Exact: TypeAlias = NDArray[np.float64]
 
 # Of |result - oracle| / |oracle| for each token: a few roundings to the type.
-_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, FP8: 4e-2}
+_TWO_FP8_ROUNDINGS = 5e-2
 
 
 def _random(ops: Platform, *shape: int) -> Tensor:
@@ -52,11 +56,12 @@ def _exact(tensor: Tensor) -> Exact:
     return tensor.cpu().double().numpy()
 
 
-def _expect(result: Tensor, oracle: Exact) -> None:
+def _expect(result: Tensor, oracle: Exact, tolerance: float | None = None) -> None:
+    tolerance = tolerance or _TOLERANCES[result.dtype]
     assert result.shape == oracle.shape, f"shape {tuple(result.shape)}, not {oracle.shape}"
     errors = np.linalg.norm(_exact(result) - oracle, axis=-1)
     worst = np.max(errors / np.maximum(np.linalg.norm(oracle, axis=-1), 1e-30))
-    assert worst <= _TOLERANCES[result.dtype], f"relative error {worst:.2e} in {result.dtype}"
+    assert worst <= tolerance, f"relative error {worst:.2e} in {result.dtype}"
 
 
 def _normalized(x: Exact, weight: Tensor, bias: Tensor | None, epsilon: float) -> Exact:
@@ -151,8 +156,11 @@ def _plan(
     return plan, slots
 
 
-def _cache(ops: Platform, plan: AttentionPlan, page_size: int, heads: int, size: int) -> LayerCache:
-    return LayerCache(*_random(ops, 2, plan.page_table.numel() + 1, page_size, heads, size))
+def _cache(
+    ops: Platform, plan: AttentionPlan, page_size: int, heads: int, size: int, is_fp8: bool = False
+) -> LayerCache:
+    halves = _random(ops, 2, plan.page_table.numel() + 1, page_size, heads, size)
+    return LayerCache(*(halves.to(FP8) if is_fp8 else halves))
 
 
 def _paged_attention(
@@ -162,10 +170,11 @@ def _paged_attention(
     lengths: Sequence[int],
     causal: bool = True,
     page_size: int | None = None,
+    is_fp8: bool = False,
 ) -> None:
     page_size = page_size or ops.page_size
     plan, slots = _plan(ops, counts, lengths, page_size, causal)
-    cache = _cache(ops, plan, page_size, *heads[1:])
+    cache = _cache(ops, plan, page_size, heads[1], heads[2], is_fp8)
     queries = _random(ops, len(plan.slots), heads[0], heads[2])
     keys, values = (_exact(half.flatten(0, 1)) for half in cache)
     asked = np.split(_exact(queries), np.cumsum(counts))
@@ -201,6 +210,33 @@ def _store_qkv(ops: Platform, heads: tuple[int, int, int], norm_kind: str, rotat
     expected_keys[slots], expected_values[slots] = keys, values
     _expect(cache.keys[1:].flatten(0, 1), expected_keys[ops.page_size :])
     _expect(cache.values[1:].flatten(0, 1), expected_values[ops.page_size :])
+
+
+def _fp8_store(ops: Platform) -> None:
+    """It rounds to the nearest and saturates, in `store_qkv` as in `write_cache`."""
+    plan, _ = _plan(ops, [3, 1], [ops.page_size + 1, 5], ops.page_size, True)
+    fused, plain = (_cache(ops, plan, ops.page_size, 2, 128, is_fp8=True) for _ in range(2))
+    qkv = _random(ops, len(plan.slots), 4 + 2 + 2, 128)
+    qkv[0] *= 1000
+    _expect(ops.store_qkv(qkv.flatten(1), fused, plan), _exact(qkv[:, :4]))
+    ops.write_cache(qkv[:, 4:6], qkv[:, 6:], plain, plan.slots)
+    for cache in fused, plain:
+        halves = [ops.read_cache(half.flatten(0, 1), plan.slots[:4], ops.dtype) for half in cache]
+        expected = _exact(qkv[:4, 4:]).clip(-FP8_MAX, FP8_MAX).reshape(4, -1)
+        _expect(torch.cat(halves, 1).flatten(1), expected, _TOLERANCES[FP8])
+
+
+def _fp8_linear(ops: Platform) -> None:
+    """Outputs differ in size by more than FP8's normal range, so each needs its own scale."""
+    for tokens, inputs, outputs in (1, 576, 1536), (5, 12288, 256), (3, 200, 1000):
+        sizes = _floats(ops, [1, 1e3, 0, 0.3, 30][:tokens]).to(ops.dtype)[:, None]
+        gains = _floats(ops, np.geomspace(1e-6, 1e-1, outputs))[:, None]
+        x, weight = _random(ops, tokens, inputs) * sizes, _random(ops, outputs, inputs) * gains
+        rounded, bias = Fp8Rows.of(weight), _random(ops, outputs)
+        product = _exact(x) @ _exact(weight).T
+        _expect(ops.fp8_linear(x, rounded, bias), product + _exact(bias), _TWO_FP8_ROUNDINGS)
+        evened = ops.fp8_linear(x, rounded).float() / gains.T
+        _expect(evened, product / _exact(gains.T), _TWO_FP8_ROUNDINGS)
 
 
 def _dense_attention(ops: Platform) -> None:
@@ -309,4 +345,13 @@ CHECKS: dict[str, Callable[[Platform], None]] = {
     "sampler_penalties": _sampler_penalties,
     "sampler_seeds": _sampler_seeds,
     "graph_replay": _graph_replay,
+}
+
+FP8_CHECKS: dict[str, Callable[[Platform], None]] = {
+    "fp8_linear": _fp8_linear,
+    "fp8_store": _fp8_store,
+    **{
+        f"fp8_{name}": partial(CHECKS[name], is_fp8=True)  # type: ignore[call-arg]
+        for name in ("decode", "prefill", "not_causal", "one_token_pages")
+    },
 }

@@ -63,6 +63,7 @@ class CpuPlatform(Platform):
     default_dtype = torch.float32
     max_batch_tokens = 128  # a batch takes long here, and cannot be preempted
     cache_memory_fraction = 0.5  # other processes need memory too
+    has_fp8 = True  # as a reference: it saves memory, and is slower
 
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
         super().__init__(dtype, graphs=False)

@@ -31,6 +31,11 @@ class Resources:
             self.on_close(self._scheduler.close)
         return self._scheduler
 
+    @property
+    def platform(self) -> "Platform | None":
+        """None until a part has asked for the scheduler."""
+        return self._scheduler.platform if self._scheduler else None
+
     @cached_property
     def detector(self) -> "VoiceDetector":
         from omni_duplex.runtime.vad import VoiceDetector

@@ -3,16 +3,16 @@ import torch
 
 from omni_duplex.core.errors import SetupError
 from omni_duplex.platforms import select_platform, survey
-from omni_duplex.platforms.conformance import CHECKS
+from omni_duplex.platforms.conformance import CHECKS, FP8_CHECKS
 from omni_duplex.platforms.cpu import Int8Linear
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", CHECKS | FP8_CHECKS)
 def test_conformance(check, dtype):
-    CHECKS[check](select_platform("cpu", dtype))
+    (CHECKS | FP8_CHECKS)[check](select_platform("cpu", dtype))
 
 
 def test_an_unknown_platform_is_an_error_that_lists_the_installed_ones():

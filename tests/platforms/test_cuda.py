@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from omni_duplex.platforms import select_platform
-from omni_duplex.platforms.conformance import CHECKS
+from omni_duplex.platforms.conformance import CHECKS, FP8_CHECKS
 from omni_duplex.platforms.operands import Penalty, Sampling
 from tests.support.marks import hardware_marks
 
@@ -13,9 +13,9 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", CHECKS | FP8_CHECKS)
 def test_conformance(check, dtype):
-    CHECKS[check](select_platform("cuda", dtype))
+    (CHECKS | FP8_CHECKS)[check](select_platform("cuda", dtype))
 
 
 @pytest.mark.parametrize("candidates", [0, 128, 9000])

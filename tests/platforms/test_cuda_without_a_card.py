@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 SCRIPT = Path(__file__).with_name("triton_without_a_card.py")
 KERNELS = {
-    *("add_norm", "swiglu", "snake", "causal_windows"),
+    *("add_norm", "swiglu", "snake", "causal_windows", "round_to_fp8"),
     *("store_qkv", "paged_attention", "merge_splits", "draw"),
 }
 
@@ -31,6 +31,7 @@ def run(*arguments, **environment):
 def test_the_kernels_conform_in_tritons_interpreter():
     # The interpreter needs minutes for these two; the card runs them.
     checks = [name for name in CHECKS if name not in {"sampler_distribution", "prefill_long"}]
+    checks += ["fp8_one_token_pages"]  # it can read FP8, but loses the carry when it rounds to it
     assert run("interpret", *checks, TRITON_INTERPRET="1") == checks
 
 

@@ -12,10 +12,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from omni_duplex.platforms.conformance import CHECKS
+from omni_duplex.platforms.conformance import CHECKS, FP8_CHECKS
 from omni_duplex.platforms.cpu import CpuPlatform
 from omni_duplex.platforms.cuda import kernels
 from omni_duplex.platforms.cuda.operations import TritonPlatform
+from omni_duplex.platforms.fp8 import FP8
 
 
 class Interpreted(TritonPlatform, CpuPlatform):
@@ -31,12 +32,13 @@ class Recorded(Interpreted):
 
     def launch(self, kernel, grid, *operands, **constants):
         variant = constants.get("CAUSAL"), constants.get("PAGE")
+        variant += (any(getattr(each, "dtype", None) == FP8 for each in operands),)
         self.launches.setdefault((kernel, variant), (operands, constants))
 
 
 def compile_all(capability):
     platform = Recorded("bfloat16")
-    for check in CHECKS.values():
+    for check in (CHECKS | FP8_CHECKS).values():
         with contextlib.suppress(AssertionError, ValueError, MemoryError):
             check(platform)  # its results are garbage; only its launches matter
     for (name, _), (operands, constants) in platform.launches.items():
@@ -67,5 +69,5 @@ if __name__ == "__main__":
         compile_all(int(sys.argv[2]))
     else:
         for name in sys.argv[2:]:
-            CHECKS[name](Interpreted("float32"))
+            (CHECKS | FP8_CHECKS)[name](Interpreted("float32"))
             print(name)

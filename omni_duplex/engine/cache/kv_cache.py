@@ -80,7 +80,7 @@ class PagePool(PageAllocator):
         else:
             views = list(memory.chunk(parts))
         for view in views:
-            view[SCRATCH_PAGE] = 0
+            view[SCRATCH_PAGE].zero_()
         self.layers = list(map(LayerCache, views[::2], views[1::2]))
 
     def slots(self, pages: Ints, start: int, count: int) -> Ints:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -95,14 +95,20 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+    def __init__(self, weights: Weights, config: DecoderConfig, *, allows_fp8: bool = True) -> None:
+        """A decoder so small that launches bound it gains nothing from FP8's extra kernels."""
         self.config = config
-        self.platform = weights.platform
-        self.cache_shape = CacheShape(
-            config.layers, config.kv_heads, config.head_size, weights.dtype
-        )
+        self.platform = platform = weights.platform
+        self._dtype = weights.dtype
+        # No later layer evens out the last one's errors, so it keeps its bits.
+        fp8_layers = config.layers - 1 if allows_fp8 and platform.takes_fp8("weights") else 0
+        cache_dtype = platform.cache_dtype(weights.dtype) if allows_fp8 else weights.dtype
+        self.cache_shape = CacheShape(config.layers, config.kv_heads, config.head_size, cache_dtype)
         self._frequencies = config.rotary_frequencies().to(self.platform.device)
-        self._layers = [_Layer(weights / "layers" / each, config) for each in range(config.layers)]
+        self._layers = [
+            _Layer(replace(weights / "layers" / each, is_fp8=each < fp8_layers), config)
+            for each in range(config.layers)
+        ]
         self._final_norm = weights.get("norm.weight", config.width)
 
     def __call__(self, x: Tensor, caches: Sequence[LayerCache], plan: AttentionPlan) -> Tensor:
@@ -123,7 +129,9 @@ class Decoder:
         """Move cached tokens between slots [T], re-rotating their keys by `shift` [1] positions."""
         ops, rotation = self.platform, self._rotation(shift.expand(len(sources)))
         for cache in caches:
-            keys, values = (half.flatten(0, 1).index_select(0, sources) for half in cache)
+            keys, values = (
+                ops.read_cache(half.flatten(0, 1), sources, self._dtype) for half in cache
+            )
             ops.write_cache(ops.rotate(keys, rotation), values, cache, targets)
 
     def _rotation(self, positions: Tensor) -> Rotation:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_duplex.platforms.cuda.operations import TritonPlatform
+from omni_duplex.platforms.fp8 import Fp8Rows
 from omni_duplex.platforms.operands import Graph, HostLengths
 
 
@@ -32,6 +33,7 @@ class CudaPlatform(TritonPlatform):
         super().__init__(dtype, graphs)
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self.has_fp8 = torch.cuda.get_device_capability(self.device) >= (8, 9)
         # float32 must mean float32, and cuDNN attention compiles anew for every image size.
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -75,6 +77,13 @@ class CudaPlatform(TritonPlatform):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def multiply_fp8(self, rows: Fp8Rows, weight: Fp8Rows) -> Tensor:
+        if weight.values.shape[0] % 16 or weight.values.shape[1] % 16:
+            return super().multiply_fp8(rows, weight)  # which the tensor cores do not take
+        return torch._scaled_mm(
+            rows.values, weight.values.T, rows.scales, weight.scales.T, out_dtype=torch.bfloat16
+        )
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).pin_memory()

@@ -33,6 +33,24 @@ def add_norm(
 
 
 @triton.jit
+def _saturated(value, target):
+    """Within what `target` can hold, if that is FP8."""
+    if target.dtype.element_ty.is_fp8():
+        value = tl.clamp(value, -448.0, 448.0)
+    return value
+
+
+@triton.jit
+def round_to_fp8(x, values, scales, least_scale, C: tl.constexpr, BLOCK: tl.constexpr):
+    """One program per token."""
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    value = tl.load(x + token * C + channel, channel < C, 0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(value)) / 448.0, least_scale)
+    tl.store(scales + token, scale)
+    tl.store(values + token * C + channel, _saturated(value / scale, values), channel < C)
+
+
+@triton.jit
 def swiglu(x, output, C: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -130,8 +148,8 @@ def _move_heads(
         angle_at = tl.program_id(0) * (D // 2) + channel
         c, s = tl.load(cos + angle_at, in_half, 0), tl.load(sin + angle_at, in_half, 0)
         first, second = first * c - second * s, second * c + first * s
-    tl.store(target + at, first, inside)
-    tl.store(target + at + D // 2, second, inside)
+    tl.store(target + at, _saturated(first, target), inside)
+    tl.store(target + at + D // 2, _saturated(second, target), inside)
 
 
 @triton.jit
@@ -236,8 +254,8 @@ def paged_attention(
         page = tl.load(page_table + row * table_width + position // PAGE, exists, 0)
         at = ((page.to(tl.int64) * PAGE + position % PAGE) * G + kv_head)[:, None] * D + channel
         in_cache = exists[:, None] & (channel < D)
-        key = tl.load(keys + at, in_cache, 0)
-        value = tl.load(values + at, in_cache, 0)
+        key = tl.load(keys + at, in_cache, 0.0).to(query.dtype)
+        value = tl.load(values + at, in_cache, 0.0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
         visible = exists[None, :]
         if CAUSAL:

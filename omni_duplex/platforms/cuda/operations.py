@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.fp8 import FP8, LEAST_SCALE, Fp8Rows
 from omni_duplex.platforms.operands import AttentionPlan, HeadNorm, LayerCache, Rotation
 
 _MAX_SPLITS = 16
@@ -62,6 +63,19 @@ class TritonPlatform(Platform):
             num_warps=min(max(_block(channels) // 256, 1), 16),
         )
         return normed, x if total is None else total
+
+    def round_to_fp8(self, x: Tensor) -> Fp8Rows:
+        tokens, channels = x.shape
+        rows = Fp8Rows(x.new_empty(x.shape, dtype=FP8), x.new_empty(tokens, 1, dtype=torch.float32))
+        self.launch(
+            "round_to_fp8",
+            [tokens],
+            *(x.contiguous(), *rows, LEAST_SCALE),
+            C=channels,
+            BLOCK=_block(channels),
+            num_warps=min(max(_block(channels) // 512, 1), 16),
+        )
+        return rows
 
     def swiglu(self, x: Tensor) -> Tensor:
         tokens, channels = x.shape[0], x.shape[1] // 2

@@ -2,9 +2,11 @@
 
 The reference uses the portable operations, so it shares no kernel with the tuned path. Each stage
 gets the same inputs on both sides, three sessions at once, which the buckets pad to four.
+FP8 is held to the 16-bit path in the same way.
 """
 
 import asyncio
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -32,6 +34,8 @@ pytestmark = [
 # Of |tuned - reference| / |reference|. One rounding is 0.004 in bfloat16 and 0.0005 in float16,
 # and a stage is some hundreds of them, which add like a random walk.
 BFLOAT16, FLOAT16 = 0.05, 0.01
+# FP8 rounds 16 times as coarsely, though only some operands. Unrelated outputs would differ by 1.4.
+FP8_FACTOR = 8
 ROWS = range(3)
 
 
@@ -49,25 +53,44 @@ class PortableCuda(Platform):
         return 0
 
 
+OPTIONS = ModelOptions(
+    str(traces.LAYOUT), "cuda", load_format="dummy", max_sessions=3, max_context=1024
+)
+NOT_IN_FP8 = pytest.mark.parametrize("both", ["16 bits"], indirect=True)
+
+
 @pytest.fixture(scope="module")
-def both():
-    options = ModelOptions(
-        str(traces.LAYOUT), "cuda", load_format="dummy", max_sessions=3, max_context=1024
-    )
-    tuned = load_model(options)
+def tuned():
+    with closing(load_model(OPTIONS)) as model:
+        yield model.conversations.stages
+
+
+@pytest.fixture(scope="module", params=["16 bits", "FP8"])
+def both(request, tuned):
+    """The stages under test, and their reference."""
+    is_fp8, options = request.param == "FP8", OPTIONS
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(registry, "select_platform", lambda *_: PortableCuda("float32"))
-        reference = load_model(options)
-    yield tuned.conversations.stages, reference.conversations.stages
-    tuned.close()
-    reference.close()
+        if is_fp8:
+            options = replace(options, quantization="fp8", kv_cache_dtype="fp8")
+        else:
+            patch.setattr(registry, "select_platform", lambda *_: PortableCuda("float32"))
+        other = load_model(options)
+    with closing(other):
+        stages = other.conversations.stages
+        yield (stages, tuned) if is_fp8 else (tuned, stages)
 
 
-def agree(what, tuned, reference, tolerance):
-    tuned, reference = (torch.as_tensor(each).float().cpu() for each in (tuned, reference))
-    error = ((tuned - reference).norm() / reference.norm()).item()
-    print(f"{what}: relative error {error:.4f}")
-    assert 0 < error < tolerance
+@pytest.fixture
+def agree(both):
+    is_fp8 = bool(both[0].scheduler.platform.fp8_uses)
+
+    def agree(what, tested, reference, tolerance):
+        tested, reference = (torch.as_tensor(each).float().cpu() for each in (tested, reference))
+        error = ((tested - reference).norm() / reference.norm()).item()
+        print(f"{what}{' in FP8' * is_fp8}: relative error {error:.4f}")
+        assert 0 < error < tolerance * (FP8_FACTOR if is_fp8 else 1)
+
+    return agree
 
 
 async def on_both(both, session):
@@ -76,7 +99,7 @@ async def on_both(both, session):
     return [torch.cat(side) for side in sides]
 
 
-async def test_audio_encoder(both):
+async def test_audio_encoder(both, agree):
     async def session(stages, row):
         slot = stages.take_slot()
         stream, seconds = AudioStream(stages.audio, slot.audio), traces.speech().reshape(32, -1)
@@ -90,7 +113,8 @@ async def test_audio_encoder(both):
     agree("audio encoder", *await on_both(both, session), BFLOAT16)
 
 
-async def test_vision(both):
+@NOT_IN_FP8
+async def test_vision(both, agree):
     async def session(stages, row):
         data = (traces.TRACES / "inputs/frame_wide.png").read_bytes()
         tile = images.cut_tiles(data, 2, stages.config.vision)[row]
@@ -99,7 +123,7 @@ async def test_vision(both):
     agree("vision", *await on_both(both, session), BFLOAT16)
 
 
-async def test_thinker(both):
+async def test_thinker(both, agree):
     async def session(stages, row):
         slot, start, hidden = stages.take_slot(), 0, []
         for count in (200 + 250 * row, 13, 1, 1, 1):
@@ -115,7 +139,8 @@ async def test_thinker(both):
     agree("Thinker logits", *await on_both(both, session), BFLOAT16)
 
 
-async def test_talker(both):
+@NOT_IN_FP8
+async def test_talker(both, agree):
     """The tuned side draws; the reference is forced to those codes. The last layer's cache holds
     what each step computed."""
     tuned, reference = (stages.speech.talker for stages in both)
@@ -141,7 +166,7 @@ async def test_talker(both):
     agree("Talker", *map(torch.cat, zip(*rows, strict=True)), BFLOAT16)
 
 
-async def test_code2wav(both, monkeypatch):
+async def test_code2wav(both, agree, monkeypatch):
     outputs = {id(stages): traces.spy(monkeypatch, stages.speech.code2wav) for stages in both}
     mels = {id(stages): [] for stages in both}
 

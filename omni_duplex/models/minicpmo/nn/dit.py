@@ -67,8 +67,9 @@ class DiT:
         self._blocks = [_Block(estimator / "blocks" / index, config, time) for index in blocks]
         self._final_modulations = _modulations(estimator / "final_layer", time, 1, 2)
         self._leave = estimator.linear(width, {"final_layer.linear": MEL_BINS})
+        cache_dtype = self._ops.cache_dtype(weights.dtype)
         self.cache_shape = CacheShape(
-            STEPS * len(blocks), config.dit.heads, config.dit_head_size, weights.dtype
+            STEPS * len(blocks), config.dit.heads, config.dit_head_size, cache_dtype
         )
         self._tail_shape = (STEPS, len(blocks), 2, BRANCHES, 2, width)
 

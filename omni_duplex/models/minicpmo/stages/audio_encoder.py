@@ -43,7 +43,10 @@ class AudioTower:
         apm, projection = weights / "apm", weights / "audio_projection_layer"
         self.platform = weights.platform
         self.cache_shape = CacheShape(
-            audio.layers, audio.heads, width // audio.heads, weights.dtype
+            audio.layers,
+            audio.heads,
+            width // audio.heads,
+            self.platform.cache_dtype(weights.dtype),
         )
         # The authors empty the cache when a unit and two extra frames would fill the positions.
         self.max_cached = (config.audio_positions - 3) // UNIT_FRAMES * UNIT_FRAMES

@@ -33,7 +33,7 @@ _SOURCE_NOISE_SAMPLES = 1 << 20
 
 class Code2Wav:
     def __init__(self, flow: Weights, vocoder: Weights, config: FlowConfig, widths: Widths) -> None:
-        self.platform = flow.platform
+        self.platform, self.dtype = flow.platform, flow.dtype
         self.conformer = Conformer(flow, config)
         self.dit = DiT(flow, config)
         self.hift = HiFT(vocoder, widths)
@@ -49,7 +49,7 @@ class Code2Wav:
     @property
     def slot_bytes(self) -> int:
         shape, conformer = self.dit.cache_shape, self.conformer
-        conformer_bytes = conformer.layer_count * 2 * conformer.width * shape.dtype.itemsize
+        conformer_bytes = conformer.layer_count * 2 * conformer.width * self.dtype.itemsize
         return BRANCHES * shape.token_bytes + conformer_bytes
 
 
@@ -92,10 +92,10 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
         # A slot is two one-token pages of the DiT, one for each branch.
         pages = BRANCHES * (slot_count + 1), 1, shape.kv_heads, shape.head_size
         dit_memory = torch.empty(shape.layers, 2, *pages, dtype=shape.dtype, device=device)
-        dit_memory[:, :, SCRATCH_PAGE] = 0
+        dit_memory[:, :, SCRATCH_PAGE].zero_()
         self._dit_caches = [LayerCache(keys, values) for keys, values in dit_memory]
         size = networks.conformer.layer_count, slot_count + 1, 2 * networks.conformer.width
-        conformer_memory = torch.empty(size, dtype=shape.dtype, device=device)
+        conformer_memory = torch.empty(size, dtype=networks.dtype, device=device)
         conformer_memory[:, SCRATCH_PAGE] = 0
         self._conformer_caches = conformer_memory.unbind()
         self._initial_state = StreamState(

@@ -44,7 +44,7 @@ class Talker:
     def __init__(self, weights: Weights, config: Config) -> None:
         talker, tts, width = config.talker, weights / "tts", config.talker.decoder.width
         self.platform = weights.platform
-        self.decoder = Decoder(tts / "model", talker.decoder)
+        self.decoder = Decoder(tts / "model", talker.decoder, allows_fp8=False)
         self.end_code = talker.codes - 1
         self.audio_bos = TalkerInput(talker.audio_bos_id)
         self.text_eos = TalkerInput(talker.text_eos_id)
