@@ -40,6 +40,19 @@ class SpeechStopped:
 
 
 @dataclass(frozen=True)
+class TimeoutTriggered:
+    item_id: str
+    audio_start_ms: int
+    audio_end_ms: int
+
+
+@dataclass(frozen=True)
+class InputTranscriptDelta:
+    item_id: str
+    delta: str
+
+
+@dataclass(frozen=True)
 class InputCommitted:
     item_id: str
     previous_item_id: str | None
@@ -118,6 +131,8 @@ class ResponseDone:
 Event: TypeAlias = (
     SpeechStarted
     | SpeechStopped
+    | TimeoutTriggered
+    | InputTranscriptDelta
     | InputCommitted
     | InputTranscribed
     | TranscriptFailed

@@ -1,8 +1,9 @@
 """The input side of a session: which audio is uncommitted, and whether the user is speaking."""
 
+from collections import deque
 from enum import Enum, auto
 
-from omni_duplex.core.items import new_id
+from omni_duplex.core.items import MAX_ITEMS, new_id
 from omni_duplex.core.model import Conversation
 
 
@@ -24,6 +25,7 @@ class InputSpan:
         self.start_sample = 0
         self.end_sample = 0
         self._conversation = conversation
+        self._committed: deque[tuple[int, int, str]] = deque(maxlen=MAX_ITEMS)  # start, end, id
 
     def __len__(self) -> int:
         return self.end_sample - self.start_sample
@@ -31,6 +33,16 @@ class InputSpan:
     def begin_speech(self, start_sample: int) -> None:
         self.phase = InputPhase.SPEAKING
         self.drop_before(start_sample)
+
+    def commit(self, end_sample: int) -> None:
+        self._committed.append((self.start_sample, end_sample, self.item_id))
+        self.finish(end_sample)
+
+    def item_before(self, sample: int) -> str | None:
+        """The id of the item that holds, or will hold, the input just before that position."""
+        if sample > self.start_sample:
+            return self.item_id
+        return next((id_ for at, end, id_ in reversed(self._committed) if at < sample <= end), None)
 
     def finish(self, end_sample: int) -> None:
         """End the utterance at `end_sample`; later audio belongs to the next item."""

@@ -197,6 +197,7 @@ class Facets:
     conversations: Conversations | None = None
     text_to_speech: TextToSpeech | None = None
     speech_to_text: SpeechToText | None = None
+    transcription_sessions: Conversations | None = None  # the registry makes it of speech to text
 
 
 class Model:
@@ -204,6 +205,8 @@ class Model:
 
     Asking for a facet that it lacks raises a `Refused` that says so.
     """
+
+    has_turn_model = False
 
     def __init__(self, name: str, facets: Facets, engine: Engine) -> None:
         self.name = name
@@ -232,8 +235,16 @@ class Model:
 
     @property
     def speech_to_text(self) -> SpeechToText:
+        return self._required(self.facets.speech_to_text, self._transcribing)
+
+    @property
+    def transcription_sessions(self) -> Conversations:
+        return self._required(self.facets.transcription_sessions, self._transcribing)
+
+    @property
+    def _transcribing(self) -> str:
         remedy = ": the server was started without --stt" if self.facets.conversations else ""
-        return self._required(self.facets.speech_to_text, f"transcribe{remedy}")
+        return f"transcribe{remedy}"
 
     @property
     def voices(self) -> Sequence[str]:

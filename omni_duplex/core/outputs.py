@@ -1,6 +1,6 @@
 """What a model's Conversation yields. Input positions count samples received since it opened."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
@@ -17,6 +17,7 @@ class SpeechBegan:
 @dataclass(frozen=True)
 class SpeechEnded:
     end_sample: int
+    pause_samples: int = field(default=0, compare=False)  # of silence, before that
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Scanned:
 @dataclass(frozen=True)
 class Transcript:
     clip_id: str
+    text: str
+
+
+@dataclass(frozen=True)
+class TranscriptDelta:
+    """More words of the turn that holds the input just before `end_sample`."""
+
+    end_sample: int
     text: str
 
 
@@ -112,6 +121,7 @@ Output: TypeAlias = (
     | SpeechEnded
     | Scanned
     | Transcript
+    | TranscriptDelta
     | TranscriptFailed
     | InputRejected
     | Started

@@ -9,6 +9,7 @@ Every response starts here: one that the client asks for, the answer to a detect
 text, and a turn that a duplex model has begun, which is accepted only if none is active.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -28,6 +29,7 @@ from omni_duplex.core.settings import ReadAloud, Settings
 MAX_OUT_OF_BAND_RESPONSES = 16
 # Audio that nobody took for speech stays this long, in case the client commits it anyway.
 KEPT_QUIET_S = 10
+_AFTER_SILENCE = "(The user has said nothing for a while. Briefly ask if they are still there.)"
 
 
 class Session:
@@ -46,10 +48,15 @@ class Session:
         self._owed_settings: Settings | None = None  # of the owed answer, if not the session's
         self._seed = self._seed_of(settings)
         self._answered_if_words: set[str] = set()  # committed clips that await their transcript
+        self._idle_from_sample = 0  # of the input: where the last turn ended, or will have played
 
     @property
     def is_responding(self) -> bool:
         return bool(self._responses)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._input.end_sample or self._latest_id)
 
     @property
     def active_response_id(self) -> str | None:
@@ -61,14 +68,15 @@ class Session:
         return len(self._input)
 
     def configure(self, settings: Settings) -> None:
-        has_begun = self._input.end_sample or self._latest_id
         is_reseeded = settings.opening != self.settings.opening
-        if has_begun and is_reseeded and not self._conversation.is_duplex:
+        if self.has_begun and is_reseeded and not self._conversation.is_duplex:
             message = "Seeded text cannot change once the conversation has begun."
             raise Refused("invalid_value", message, "session.initial_user_text")
         self._conversation.configure(settings)
+        if settings.turn_detection != self.settings.turn_detection:
+            self._end_idleness()
         self.settings = settings
-        if not has_begun:
+        if not self.has_begun:
             self._seed = self._seed_of(settings)
 
     def append_audio(self, heard: Heard) -> list[Event]:
@@ -144,6 +152,7 @@ class Session:
         end_sample = min(audio_end_ms * OUTPUT_RATE_HZ // 1000, item.audio_samples)
         told = self._interrupt(Ending.CLIENT_CANCELLED) if speaking else []
         status = "incomplete" if speaking else item.status
+        self._idle_from_sample = self._input.end_sample
         self._history.update(replace(item.truncated(end_sample), status=status))
         return told
 
@@ -224,9 +233,10 @@ class Session:
             case outputs.SpeechEnded():
                 return self._on_speech_ended(output)
             case outputs.Scanned():
-                if self.settings.turn_detection and self._input.phase is InputPhase.QUIET:
-                    self._input.drop_before(output.sample - KEPT_QUIET_S * self.rate_hz)
-                return []
+                return self._on_scanned(output.sample)
+            case outputs.TranscriptDelta(end_sample, text):
+                item_id = self._input.item_before(end_sample)
+                return [events.InputTranscriptDelta(item_id, text)] if item_id else []
             case outputs.Transcript() | outputs.TranscriptFailed():
                 return self._on_transcript(output) + self._answer_if_words(output)
             case outputs.UnitEnded() | outputs.InputRejected():
@@ -239,9 +249,32 @@ class Session:
         # The one place where the output of a cancelled response is dropped.
         if output.response_id not in self._responses:
             return []
+        self._end_idleness(len(output.samples) if isinstance(output, outputs.Audio) else 0)
         if isinstance(output, Ended):
             return self._finish(output, "end") + self._answer_if_owed()
         return self._responses[output.response_id].add(output)
+
+    def _end_idleness(self, output_samples: int = 0) -> None:
+        """The listener is taken to play audio as it arrives."""
+        self._idle_from_sample = max(self._idle_from_sample, self._input.end_sample)
+        self._idle_from_sample += output_samples * self.rate_hz // OUTPUT_RATE_HZ
+
+    def _on_scanned(self, sample: int) -> list[Event]:
+        detection = self.settings.turn_detection
+        if detection is None or self._input.phase is InputPhase.SPEAKING:
+            return []
+        self._input.drop_before(sample - KEPT_QUIET_S * self.rate_hz)
+        idle_ms = self._ms(sample - self._idle_from_sample)
+        if self.is_responding or idle_ms < (detection.idle_timeout_ms or math.inf):
+            return []
+        times_ms = self._ms(self._idle_from_sample), self._ms(sample)
+        told: list[Event] = [events.TimeoutTriggered(self._input.item_id, *times_ms)]
+        self._input.drop_before(self._idle_from_sample)
+        told += self._commit_detected(sample)
+        if detection.create_response:
+            silence = Message(new_id("item"), "user", _AFTER_SILENCE)
+            told += self._answer(items=(*self._history.snapshot(), silence))
+        return told
 
     def _on_speech_began(self, began: outputs.SpeechBegan) -> list[Event]:
         detection = self.settings.turn_detection
@@ -249,6 +282,7 @@ class Session:
         if detection is None or began.detected_sample <= self._input.start_sample:
             return []
         self._input.begin_speech(began.start_sample)
+        self._idle_from_sample = began.detected_sample  # what was still to play is not waited for
         if self._phases.allows("user_speaks"):
             self._phases.advance("user_speaks")
         told: list[Event] = [
@@ -263,11 +297,8 @@ class Session:
         if detection is None or self._input.phase is InputPhase.QUIET:
             return []
         told: list[Event] = [events.SpeechStopped(self._input.item_id, self._ms(ended.end_sample))]
-        try:
-            told += self._commit(ended.end_sample)
-        except Refused as refusal:
-            told.append(events.TranscriptFailed(self._input.item_id, refusal.message))
-            self._input.finish(ended.end_sample)
+        told += self._commit_detected(ended.end_sample)
+        if isinstance(told[-1], events.TranscriptFailed):
             return told
         if detection.create_response and not self.settings.duplex.model_decides:
             self._phases.advance("turn_ends")
@@ -288,13 +319,24 @@ class Session:
         duration_s = item.audio_samples / self.rate_hz
         return [events.InputTranscribed(item.id, transcript.text, duration_s)]
 
+    def _commit_detected(self, end_sample: int) -> list[Event]:
+        """No client event to answer with an error, so a refusal is a failed transcript."""
+        self._end_idleness()
+        try:
+            return self._commit(end_sample)
+        except Refused as refusal:
+            failed = events.TranscriptFailed(self._input.item_id, refusal.message)
+            self._input.finish(end_sample)
+            return [failed]
+
     def _commit(self, end_sample: int) -> list[Event]:
         item_id, start_sample = self._input.item_id, self._input.start_sample
         length = max(end_sample - start_sample, 0)
         # The item's id is random, so it can name the clip too.
         item = Message(item_id, "user", None, True, audio_samples=length, clip_id=item_id)
         self._conversation.commit(item_id, start_sample, start_sample + length)
-        self._input.finish(end_sample)
+        self._input.commit(end_sample)
+        self._end_idleness()
         self._history.insert(item)
         previous_id = self._history.previous_id(item.id)
         return [events.InputCommitted(item.id, previous_id), events.ItemAdded(item, previous_id)]

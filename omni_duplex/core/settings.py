@@ -54,6 +54,9 @@ class TurnDetection:
     silence_duration_ms: int = 500
     create_response: bool = True
     interrupt_response: bool = True
+    longest_silence_ms: int | None = None  # that is waited for, if the turn sounds unfinished
+    ignores_murmurs: bool = False  # during an answer
+    idle_timeout_ms: int | None = None  # after so long without speech, the model speaks up
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,9 @@ class Deployment(BaseModel):
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         ModelOptions.kv_cache_dtype, description="fp8 halves the attention caches; lossy"
     )
+    turn_model: str | None = Field(
+        None, description="Smart Turn for semantic_vad: pipecat-ai/smart-turn-v3, or an ONNX file"
+    )
     load_format: Literal["auto", "dummy"] = Field(
         ModelOptions.load_format, description="dummy makes random weights from a config alone"
     )

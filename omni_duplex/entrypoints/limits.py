@@ -29,4 +29,5 @@ class Limits:
     send_timeout_s: float = _limit(30, "wait for a client that has stopped reading")
     resume_grace_s: float = _limit(30, "how long a dropped duplex=1 session can be resumed")
     drain_timeout_s: float = _limit(20, "how long responses may run on after SIGTERM")
+    max_transcription_sessions: int = _limit(64, "realtime sessions that only transcribe")
     max_webrtc_calls: int = _limit(32, "sessions whose audio travels over WebRTC")

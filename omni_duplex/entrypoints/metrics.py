@@ -67,6 +67,9 @@ class Metrics:
         self.http_requests_active = gauge(
             "http_requests_active", "Speech and transcription requests running or queued."
         )
+        self.transcription_sessions_active = gauge(
+            "transcription_sessions_active", "Sessions that only transcribe."
+        )
         self.webrtc_calls_active = gauge("webrtc_calls_active", "WebRTC calls, connected or not.")
         self.key_sessions_active = gauge("key_sessions_active", "Sessions of an API key.", ["key"])
         self.key_requests = counter("key_requests", "Requests and sockets of an API key.", ["key"])

@@ -12,7 +12,9 @@ from omni_duplex.entrypoints.api_keys import Caller
 from omni_duplex.entrypoints.limits import Limits
 from omni_duplex.entrypoints.metrics import Metrics
 
-Work: TypeAlias = Literal["session", "speech stream", "HTTP request", "WebRTC call"]
+Work: TypeAlias = Literal[
+    "session", "transcription session", "speech stream", "HTTP request", "WebRTC call"
+]
 
 _LAST_EVENTS_S = 2.0  # for the last events to reach clients after the drain's deadline
 
@@ -26,6 +28,10 @@ class Service:
         self.stopping = asyncio.Event()  # the deadline has passed: close now
         self._slots = {
             "session": (model.max_sessions, metrics.sessions_active),
+            "transcription session": (
+                limits.max_transcription_sessions,
+                metrics.transcription_sessions_active,
+            ),
             "speech stream": (limits.max_speech_streams, metrics.speech_streams_active),
             "HTTP request": (limits.max_http_requests, metrics.http_requests_active),
             "WebRTC call": (limits.max_webrtc_calls, metrics.webrtc_calls_active),
@@ -44,7 +50,7 @@ class Service:
 
     @property
     def session_count(self) -> int:
-        return self._admitted["session"]
+        return self._admitted["session"] + self._admitted["transcription session"]
 
     @contextmanager
     def admit(self, work: Work) -> Iterator[None]:
@@ -65,12 +71,12 @@ class Service:
         return self._sessions_by_key[caller.key_name] == caller.max_sessions
 
     @contextmanager
-    def admit_session(self, caller: Caller) -> Iterator[None]:
+    def admit_session(self, caller: Caller, work: Work = "session") -> Iterator[None]:
         name = caller.key_name
         if self.is_at_quota(caller):
             raise Exhausted(f"All {caller.max_sessions} sessions of the API key {name} are in use.")
         with (
-            self.admit("session"),
+            self.admit(work),
             self.metrics.key_sessions_active.labels(name).track_inprogress(),
         ):
             self._sessions_by_key[name] += 1

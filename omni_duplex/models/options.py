@@ -35,6 +35,7 @@ class ModelOptions:
     revision: str | None = None  # of `model` on the hub
     family_options: Mapping[str, object] = field(default_factory=dict, hash=False)
     voice_memory_mb: int = 2048  # for the voices that load on first use
+    turn_model: str | None = None  # Smart Turn, for semantic_vad
     quantization: Literal["none", "fp8"] = "none"  # of the shared decoder's linear layers
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
 

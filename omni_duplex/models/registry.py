@@ -17,6 +17,8 @@ from omni_duplex.models.voice_set import Member, VoiceSet
 from omni_duplex.platforms import select_platform
 from omni_duplex.platforms.torch_import import import_torch
 from omni_duplex.runtime.resources import Resources
+from omni_duplex.runtime.transcription import TranscriptionSessions
+from omni_duplex.runtime.turn_model import fetch_turn_model
 
 if TYPE_CHECKING:  # a voice alone needs no torch
     from omni_duplex.platforms.base import Platform
@@ -64,7 +66,7 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
     for name in unused - {"tts"}:
         if getattr(options, name) != getattr(ModelOptions, name):
             logger.warning("%s has no use for --%s.", options.model, name.replace("_", "-"))
-    resources = Resources(partial(_platform_for, options))
+    resources = Resources(partial(_platform_for, options), options.turn_model)
     try:
         facets = _load_facets(family, options, resources, only)
         if options.tts and "tts" in unused:
@@ -74,6 +76,11 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
                 facets = replace(facets, text_to_speech=voices)
             else:
                 logger.warning("%s has no use for --tts.", options.model)
+        if facets.speech_to_text and not only:
+            listening = facets.speech_to_text, resources, options.max_pending_input_s
+            facets = replace(facets, transcription_sessions=TranscriptionSessions(*listening))
+        elif options.turn_model and not facets.conversations:
+            logger.warning("%s has no use for --turn-model.", options.model)
     except BaseException:
         resources.close()
         raise
@@ -83,7 +90,9 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
         else:
             logger.warning("%s has no use for %s.", options.model, flag)
     path = Path(options.model).expanduser()
-    return Model(path.resolve().name if path.exists() else options.model, facets, resources)
+    model = Model(path.resolve().name if path.exists() else options.model, facets, resources)
+    model.has_turn_model = bool(options.turn_model)
+    return model
 
 
 def load_part(options: ModelOptions, model: str, facet: Facet, resources: Resources) -> Facets:
@@ -123,7 +132,9 @@ def load_voices(
 
 
 def part_options(options: ModelOptions, model: str) -> ModelOptions:
-    return replace(options, model=model, revision=None, stt=None, tts=None, family_options={})
+    return replace(
+        options, model=model, revision=None, stt=None, tts=None, turn_model=None, family_options={}
+    )
 
 
 def download(options: ModelOptions) -> Path:
@@ -131,6 +142,8 @@ def download(options: ModelOptions) -> Path:
     family.load_options.of(options)
     for model in options.tts_models:
         download(part_options(options, model))
+    if options.turn_model:
+        fetch_turn_model(options.turn_model)
     return family.fetch(options)
 
 

@@ -73,6 +73,8 @@ class BaseConversation:
         """Each request brings the whole conversation, so there is nothing to keep."""
 
     def respond(self, request: ResponseRequest) -> None:
+        if not request.out_of_band:
+            self.input.answer.begin(request.response_id)
         self.spawn_response(request.response_id, partial(self.generate, request))
 
     def spawn_response(
@@ -83,11 +85,13 @@ class BaseConversation:
         return task
 
     def cancel(self, response_id: str) -> None:
+        self.input.answer.cancel(response_id)
         if task := self._responses.get(response_id):
             task.cancel()
 
     async def next_output(self) -> Output:
-        return await self.outputs.get()
+        self.input.answer.note(output := await self.outputs.get())
+        return output
 
     async def close(self) -> None:
         await self.tasks.close()

@@ -186,6 +186,7 @@ class DuplexConversation(BaseConversation, ABC):
         self.frames.end_frame()
         self._note_input()
         self._abort(Ending.CLIENT_CANCELLED)  # a turn that the client has not heard of yet
+        self.input.answer.begin(request.response_id)
         self._response = _Response(
             request.response_id, request.settings, self._max_requested_frames
         )

@@ -18,7 +18,9 @@ from omni_duplex.core.outputs import SpeechBegan, SpeechEnded, Transcript, Trans
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.priority import Priority, SessionTickets, Ticket
 from omni_duplex.core.settings import Settings, Transcription, TurnDetection
+from omni_duplex.runtime import murmurs
 from omni_duplex.runtime.audio_buffer import AudioBuffer
+from omni_duplex.runtime.murmurs import AnswerState, HeldSpeech
 from omni_duplex.runtime.output_queue import OutputQueue
 from omni_duplex.runtime.tasks import Tasks
 from omni_duplex.runtime.vad import VadStream, VoiceDetector
@@ -42,6 +44,7 @@ class InputConfig:
     # The model answers from transcripts, so they are always made, and urgently. Otherwise they are
     # background work, for clients that ask.
     needs_transcripts: bool = False
+    makes_drafts: bool = True  # if it needs transcripts
 
 
 class _Block(NamedTuple):
@@ -58,6 +61,13 @@ class _Draft(NamedTuple):
     text: asyncio.Task[str | None]
 
 
+class _Clip(NamedTuple):
+    id: str
+    samples: Samples
+    draft: _Draft | None
+    finish: Callable[[str], str]  # from the words of `samples` to those of the whole turn
+
+
 class InputPipeline:
     def __init__(
         self,
@@ -69,6 +79,7 @@ class InputPipeline:
     ) -> None:
         self.settings = settings
         self.config = config
+        self.answer = AnswerState()
         self._rate_hz = config.rate_hz
         self._outputs = outputs
         self._tasks = tasks
@@ -77,13 +88,28 @@ class InputPipeline:
         self._vad = VadStream(config.detector, config.rate_hz)
         # Both queues are bounded by the samples counted here. None stands for a reset.
         self._blocks: asyncio.Queue[_Block | None] = asyncio.Queue()
-        self._clips: asyncio.Queue[tuple[str, Samples, _Draft | None]] = asyncio.Queue()
+        self._clips: asyncio.Queue[_Clip] = asyncio.Queue()
         self._unscanned_samples = self._untranscribed_samples = 0
         self._reset_is_last = True
         self._scanned_samples = self._turn_start_sample = 0
         self._draft: _Draft | None = None  # of the utterance going on
         self._final_draft: _Draft | None = None  # of one that has ended and awaits its commit
+        self._held: HeldSpeech | None = None
         self._transcripts: dict[str, asyncio.Future[str | None]] = {}  # None: it failed
+
+    @property
+    def open_turn(self) -> tuple[int, int] | None:
+        """The scanned part of the turn that the next commit will take, once there is one."""
+        start = max(self._turn_start_sample, self._buffer.start_sample)
+        is_open = self._vad.is_in_utterance or not self.settings.turn_detection
+        return (start, self._scanned_samples) if is_open else None
+
+    @property
+    def is_quiet(self) -> bool:
+        return self._vad.is_quiet
+
+    def read(self, start_sample: int, end_sample: int) -> Samples:
+        return self._buffer.read(start_sample, end_sample)
 
     def start(self) -> None:
         self._tasks.spawn(self._scan())
@@ -119,13 +145,19 @@ class InputPipeline:
             if draft:
                 self._final_draft = None
 
-    def add_clip(self, clip_id: str, samples: Samples, draft: _Draft | None = None) -> None:
+    def add_clip(
+        self,
+        clip_id: str,
+        samples: Samples,
+        draft: _Draft | None = None,
+        finish: Callable[[str], str] = str,
+    ) -> None:
         if not self._transcribes:
             return
         weight = self._weight(samples, _MIN_CLIP_S)
         self._check_pending(self._untranscribed_samples + weight)
         self._untranscribed_samples += weight
-        self._clips.put_nowait((clip_id, samples, draft))
+        self._clips.put_nowait(_Clip(clip_id, samples, draft, finish))
         self._transcripts[clip_id] = asyncio.get_running_loop().create_future()
         if len(self._transcripts) > MAX_ITEMS:
             del self._transcripts[next(iter(self._transcripts))]
@@ -140,6 +172,14 @@ class InputPipeline:
     def _transcribes(self) -> bool:
         is_wanted = self.config.needs_transcripts or self.settings.transcription
         return bool(self.config.speech_to_text and is_wanted)
+
+    @property
+    def _makes_drafts(self) -> bool:
+        return self.config.needs_transcripts and self.config.makes_drafts
+
+    @property
+    def _is_holding(self) -> bool:
+        return bool(self._held and self._held.is_held)
 
     def _weight(self, samples: Samples, least_s: float) -> int:
         return max(len(samples), int(least_s * self._rate_hz))
@@ -162,9 +202,13 @@ class InputPipeline:
                     self._vad.reset()
                     self._turn_start_sample = self._scanned_samples
                     self._drop_draft()
-                if self.config.needs_transcripts and self._blocks.empty():
+                    self._forget_held()
+                if self._blocks.empty() and (self._makes_drafts or self._is_holding):
                     self._update_draft()
+                if self._held and self._held.is_held:
+                    self._check_held(self._held)
         finally:
+            self._forget_held()
             self._draft = self._final_draft = None  # a cancelled task's traceback leads back here
 
     async def _scan_block(self, block: _Block) -> None:
@@ -175,11 +219,53 @@ class InputPipeline:
         for output in scan.outputs:
             if isinstance(output, SpeechBegan):
                 self._turn_start_sample = max(self._turn_start_sample, output.start_sample)
+                if self._may_be_murmur(block.detection):
+                    self._held = HeldSpeech(output, self._outputs.put_nowait)
+                    continue
             elif isinstance(output, SpeechEnded):
+                counts = await self._settle_held(output)
                 self._turn_start_sample = output.end_sample
-                self._settle_draft(output.end_sample, block.detection or TurnDetection())
+                self._settle_draft(output)
+                if not counts:
+                    continue
             await self._outputs.put(output)
+        if not block.detection:
+            self._forget_held()
         self._unscanned_samples -= self._weight(block.samples, _MIN_APPEND_S)
+
+    def _may_be_murmur(self, detection: TurnDetection | None) -> bool:
+        can_tell = detection and detection.ignores_murmurs and self.config.speech_to_text
+        return bool(can_tell and self.answer.is_under_way)
+
+    def _check_held(self, held: HeldSpeech) -> None:
+        """Its pauses are checked by their drafts."""
+        pause = self._vad.pause_samples
+        speech_s = (self._scanned_samples - pause - held.began.detected_sample) / self._rate_hz
+        if speech_s > murmurs.LONGEST_S or not self.answer.is_under_way:
+            held.release()
+        elif speech_s > murmurs.FIRST_CHECK_S and not (pause or held.was_checked):
+            held.check(self._begin_draft(self._scanned_samples).text)
+
+    async def _settle_held(self, ended: SpeechEnded) -> bool:
+        """Whether the utterance counts. One that the answer's end overtook does: a "yes" to it."""
+        if (held := self._held) is None:
+            return True
+        if held.is_held:
+            if not (self._draft and _covers(self._draft, ended)):
+                self._drop_draft()
+                self._draft = self._begin_draft(ended.end_sample)
+            await asyncio.wait([self._draft.text])
+            held.judge(self._draft.text)
+            if not self.answer.is_under_way:
+                held.release()
+        counts = not held.is_held
+        self._forget_held()
+        return counts
+
+    def _forget_held(self) -> None:
+        if self._held:
+            self._held.is_held = False  # so that a late transcript tells nobody
+        self._held = None
 
     def _update_draft(self) -> None:
         """Use the silence that has to pass before a turn ends to transcribe the turn."""
@@ -188,12 +274,17 @@ class InputPipeline:
             self._drop_draft()  # the speaker went on
         is_short = end - start <= _MAX_DRAFT_S * self._rate_hz
         if pause >= _DRAFT_PAUSE_S * self._rate_hz and is_short and self._draft is None:
-            text = self._tasks.spawn(self._transcribe(self._buffer.read(start, end)))
-            self._draft = _Draft(max(start, self._buffer.start_sample), end, text)
+            self._draft = self._begin_draft(end)
+            if self._held:
+                self._held.check(self._draft.text)
 
-    def _settle_draft(self, end_sample: int, detection: TurnDetection) -> None:
-        pause_start = end_sample - detection.silence_duration_ms * self._rate_hz // 1000
-        if self._draft and self._draft.end_sample >= pause_start:
+    def _begin_draft(self, end_sample: int) -> _Draft:
+        start = max(self._turn_start_sample, self._buffer.start_sample)
+        text = self.transcribe(self._buffer.read(start, end_sample))
+        return _Draft(start, end_sample, self._tasks.spawn(text))
+
+    def _settle_draft(self, ended: SpeechEnded) -> None:
+        if self._draft and _covers(self._draft, ended):
             self._draft, self._final_draft = self._final_draft, self._draft
         self._drop_draft()
 
@@ -204,8 +295,10 @@ class InputPipeline:
 
     async def _transcribe_clips(self) -> None:
         while True:
-            clip_id, samples, draft = await self._clips.get()
-            text = await (draft.text if draft else self._transcribe(samples))
+            clip_id, samples, draft, finish = await self._clips.get()
+            is_urgent = self.config.needs_transcripts
+            text = await (draft.text if draft else self.transcribe(samples, is_urgent))
+            text = None if text is None else finish(text)
             self._untranscribed_samples -= self._weight(samples, _MIN_CLIP_S)
             await self._outputs.put(
                 TranscriptFailed(clip_id, "Speech recognition failed; see the server's log.")
@@ -215,10 +308,10 @@ class InputPipeline:
             if waiting := self._transcripts.get(clip_id):
                 waiting.set_result(text)
 
-    async def _transcribe(self, samples: Samples) -> str | None:
+    async def transcribe(self, samples: Samples, is_urgent: bool = True) -> str | None:
+        """None if it failed."""
         model, settings = self.config.speech_to_text, self.settings
         assert model is not None
-        is_urgent = self.config.needs_transcripts
         ticket = self._tickets.issue() if is_urgent else Ticket.issue(Priority.BACKGROUND)
         try:
             if model.rate_hz != self._rate_hz:
@@ -228,3 +321,7 @@ class InputPipeline:
         except Exception:
             logger.exception("Speech recognition failed")
             return None
+
+
+def _covers(draft: _Draft, ended: SpeechEnded) -> bool:
+    return draft.end_sample >= ended.end_sample - ended.pause_samples

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class Resources:
-    def __init__(self, select_platform: Callable[[], "Platform"]) -> None:
+    def __init__(
+        self, select_platform: Callable[[], "Platform"], turn_model: str | None = None
+    ) -> None:
+        self._turn_model = turn_model
         self.policy = PROCESS_POLICY
         self.cache_gauges: list[Callable[[], Mapping[str, float]]] = []  # pool -> share in use
         self._select_platform = select_platform
@@ -38,9 +41,14 @@ class Resources:
 
     @cached_property
     def detector(self) -> "VoiceDetector":
+        from omni_duplex.runtime.turn_model import TurnModel, fetch_turn_model
         from omni_duplex.runtime.vad import VoiceDetector
 
-        detector = VoiceDetector()
+        turn_model = None
+        if self._turn_model:
+            turn_model = TurnModel(fetch_turn_model(self._turn_model))
+            self.on_close(turn_model.close)
+        detector = VoiceDetector(turn_model)
         self.on_close(detector.close)
         return detector
 

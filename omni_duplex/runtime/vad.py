@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -15,6 +16,7 @@ from omni_duplex.audio.resample import Resampler
 from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.settings import TurnDetection
+from omni_duplex.runtime.turn_model import WINDOW_SAMPLES, TurnModel
 
 RATE_HZ = 16_000  # the network's
 FRAME_SAMPLES = 512  # 32 ms
@@ -24,6 +26,8 @@ MIN_SPEECH_FRAMES = 4  # anything shorter is a click or a knock
 HYSTERESIS = 0.15  # once begun, speech goes on at this much below the threshold
 # Cap a turn's length, since background speech may never stop, and the input buffer would fill.
 MAX_UTTERANCE_SAMPLES = 120 * RATE_HZ
+_JUDGED_PAUSE_SAMPLES = 6 * FRAME_SAMPLES  # the turn model was trained with about this much
+_IDLE_REPORT_SAMPLES = 4 * FRAME_SAMPLES  # how closely an idle timeout is kept to
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Rated: TypeAlias = tuple[_Floats, _Floats]  # speech probabilities [frames], state after them
@@ -48,7 +52,8 @@ def _load_network(file_name: str) -> onnxruntime.InferenceSession:
 class VoiceDetector:
     """Rates frames for all of a model's sessions. It shares no thread with any slower stage."""
 
-    def __init__(self) -> None:
+    def __init__(self, turn_model: TurnModel | None = None) -> None:
+        self.turn_model = turn_model
         # One network in two exports: a frame from each of many streams, or many frames of one.
         self._across_streams = _load_network("silero_vad_16k_op15.onnx")
         self._along_stream = _load_network("silero_vad_16k_sequence.onnx")
@@ -121,6 +126,16 @@ class VadStream:
         self._speech_frames = 0  # in a row
         self._began_sample: int | None = None
         self._pause_samples = 0
+        self._recent: deque[Samples] = deque(maxlen=WINDOW_SAMPLES // FRAME_SAMPLES)  # frames
+        self._sounds_finished: asyncio.Future[bool] | None = None  # of the present pause
+
+    @property
+    def is_in_utterance(self) -> bool:
+        return self._began_sample is not None
+
+    @property
+    def is_quiet(self) -> bool:
+        return not self._speech_frames
 
     @property
     def pause_samples(self) -> int:
@@ -131,6 +146,7 @@ class VadStream:
         """Forget the current utterance. Positions keep counting from the session's start."""
         self._speech_frames = self._pause_samples = 0
         self._began_sample = None
+        self._withdraw_question()
 
     async def scan(self, samples: Samples, detection: TurnDetection | None) -> Scan:
         """Read more input. Without `detection` it finds no boundaries."""
@@ -141,25 +157,29 @@ class VadStream:
         threshold = (detection or TurnDetection()).threshold
         for offset in range(0, len(samples), MAX_JOB_FRAMES * FRAME_SAMPLES):
             block = samples[offset : offset + MAX_JOB_FRAMES * FRAME_SAMPLES]
-            for probability in await self._rate(block):
+            for frame, probability in await self._rate(block):
                 self._count(probability, threshold)
                 has_speech |= self._speech_frames >= MIN_SPEECH_FRAMES
-                if detection and (boundary := self._find_boundary(detection)):
+                if detection is None:
+                    continue
+                enough_pause = await self._enough_pause(frame, detection)
+                if boundary := self._find_boundary(detection, enough_pause):
                     outputs.append(boundary)
-            if self._read_samples - self._reported_samples >= RATE_HZ:
+            interval = _IDLE_REPORT_SAMPLES if detection and detection.idle_timeout_ms else RATE_HZ
+            if self._read_samples - self._reported_samples >= interval:
                 self._reported_samples = self._read_samples
                 outputs.append(Scanned(self._position(self._read_samples)))
         return Scan(outputs, has_speech)
 
-    async def _rate(self, samples: Samples) -> list[float]:
+    async def _rate(self, samples: Samples) -> list[tuple[Samples, float]]:
         unread = np.concatenate([self._unread, samples])
         frame_count = (len(unread) - CONTEXT_SAMPLES) // FRAME_SAMPLES
         self._unread = unread[frame_count * FRAME_SAMPLES :]
         if not frame_count:
             return []
         frames = sliding_window_view(unread, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
-        probabilities, self._state = await self._detector.rate(frames.copy(), self._state)
-        return list(probabilities.tolist())
+        probabilities, self._state = await self._detector.rate(frames := frames.copy(), self._state)
+        return list(zip(frames[:, CONTEXT_SAMPLES:], probabilities.tolist(), strict=True))
 
     def _count(self, probability: float, threshold: float) -> None:
         self._read_samples += FRAME_SAMPLES
@@ -171,7 +191,30 @@ class VadStream:
         in_pause = self._began_sample is not None and not is_speech
         self._pause_samples = self._pause_samples + FRAME_SAMPLES if in_pause else 0
 
-    def _find_boundary(self, detection: TurnDetection) -> SpeechBegan | SpeechEnded | None:
+    async def _enough_pause(self, frame: Samples, detection: TurnDetection) -> int:
+        """In samples. The turn model can only lengthen the wait, since it errs both ways."""
+        usual = max(detection.silence_duration_ms * RATE_HZ // 1000, 1)
+        if not (detection.longest_silence_ms and (model := self._detector.turn_model)):
+            return usual
+        self._recent.append(frame)
+        if not self._pause_samples:
+            self._withdraw_question()
+        elif self._pause_samples == _JUDGED_PAUSE_SAMPLES and self._began_sample is not None:
+            padding = detection.prefix_padding_ms * RATE_HZ // 1000
+            turn_samples = self._read_samples - self._began_sample + padding
+            self._sounds_finished = model.ask(np.concatenate(self._recent)[-turn_samples:])
+        if self._pause_samples < usual or not self._sounds_finished or await self._sounds_finished:
+            return usual
+        return detection.longest_silence_ms * RATE_HZ // 1000
+
+    def _withdraw_question(self) -> None:
+        if self._sounds_finished:
+            self._sounds_finished.cancel()
+        self._sounds_finished = None
+
+    def _find_boundary(
+        self, detection: TurnDetection, enough_pause: int
+    ) -> SpeechBegan | SpeechEnded | None:
         now = self._read_samples
         if self._began_sample is None:
             if self._speech_frames < MIN_SPEECH_FRAMES:
@@ -181,11 +224,11 @@ class VadStream:
             return SpeechBegan(
                 self._position(max(self._began_sample - padding, 0)), self._position(now)
             )
-        enough_pause = max(detection.silence_duration_ms * RATE_HZ // 1000, 1)
         if self._pause_samples < enough_pause and now - self._began_sample < MAX_UTTERANCE_SAMPLES:
             return None
+        ended = SpeechEnded(self._position(now), self.pause_samples)
         self.reset()
-        return SpeechEnded(self._position(now))
+        return ended
 
     def _position(self, sample: int) -> int:
         return sample * self._rate_hz // RATE_HZ

@@ -136,7 +136,7 @@ async def test_an_expired_or_altered_secret_is_refused(keys, monkeypatch):
     ("fields", "named"),
     [
         ({"expires_after": {"seconds": 7201}}, "expires_after.seconds"),
-        ({"session": {"type": "transcription"}}, "session.type"),
+        ({"session": {"type": "translation"}}, "session.type"),
         ({"session": {"audio": {"output": {"voice": "nobody"}}}}, "nobody"),
         ({"session": {"instructions": " ".join(map(str, range(9000)))}}, "sideband"),
     ],

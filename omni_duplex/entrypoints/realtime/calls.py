@@ -90,7 +90,8 @@ def router(sessions: SessionManager, ice: IceOptions) -> APIRouter:
         """Answer a WebRTC offer: the whole body, or the part `sdp` beside a part `session`."""
         offer, session = await _offer_and_session(request)
         dialect, model = Dialect.of(request), request.query_params.get("model")
-        default = Config.default(service, dialect, model, caller_of(request), has_track=True)
+        only = "transcription" in (request.query_params.get("intent"), session.get("type"))
+        default = Config.default(service, dialect, model, caller_of(request), True, only)
         config = await default.updated(session)
         call_id, sdp = await answer(request, offer, config, ClientEvents, Permissions())
         return _SdpResponse(sdp, 201, {"Location": f"{request.url.path}/{call_id}"})

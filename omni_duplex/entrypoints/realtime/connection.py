@@ -79,11 +79,11 @@ class Connection:
         self._phases = Phases(_TRANSITIONS, Phase.CONNECTED)
         self._service = config.service
         self._limits = config.service.limits
-        self._conversation = conversation
         self._slot = slot
-        self._session = Session(conversation, config.settings, self._limits.max_input_buffer_s)
         self._links = Links(transport)
-        self.translation = translator(self.id, self._session, config, self._links)
+        self._translator = translator
+        self._bind(conversation, config)
+        self._tasks: list[asyncio.Task[None]] = []  # the pump first
         self._handling = asyncio.Lock()  # events of the caller and of sidebands take turns
         self._opened_s = self._last_heard_s = time.monotonic()
         self._ending = asyncio.Event()
@@ -102,6 +102,8 @@ class Connection:
         async with self._handling:
             with self._receiving(event.get("event_id")):
                 await self.translation.handle(event)
+                if config := self.translation.asks_to_reopen:
+                    await self._reopen(config)
         if self.translation.asks_to_close:
             self.end(CLOSED)
 
@@ -146,9 +148,9 @@ class Connection:
         config = self.translation.config
         protocol = config.dialect.value + " over WebRTC" * config.has_track
         logger.info("%s: opened (%s) with the API key %s", self.id, protocol, self.key_name)
-        tasks = [asyncio.create_task(self._guarded(self._pump))]
+        self._tasks.append(asyncio.create_task(self._guarded(self._pump)))
         if config.is_paced:
-            tasks.append(asyncio.create_task(self._guarded(self._play)))
+            self._tasks.append(asyncio.create_task(self._guarded(self._play)))
         try:
             while self.is_open:
                 with suppress(TimeoutError):
@@ -158,9 +160,27 @@ class Connection:
                     self.end(reason)
         finally:
             self.end(SHUTDOWN)
+            tasks, self._tasks = self._tasks, []  # their tracebacks lead back here
             for task in tasks:
                 task.cancel()
             await self._release(tasks, self.close_reason or SHUTDOWN)
+
+    def _bind(self, conversation: Conversation, config: Config) -> None:
+        self._conversation = conversation
+        self._session = Session(conversation, config.settings, self._limits.max_input_buffer_s)
+        self.translation = self._translator(self.id, self._session, config, self._links)
+
+    async def _reopen(self, config: Config) -> None:
+        """Go on as another type of session, in the same slot, and free the old one's memory."""
+        self.translation.asks_to_reopen = None
+        old, new = self._conversation, await config.facet.open(config.settings)
+        self.translation.tell(self._session.end_responses(Ending.CLIENT_CANCELLED))
+        self._bind(new, config)
+        if self._tasks:
+            self._tasks[0].cancel()
+            self._tasks[0] = asyncio.create_task(self._guarded(self._pump))
+        await asyncio.shield(old.close())
+        self.translation.describe("session.updated")
 
     def _advance(self, cause: str) -> None:
         was_suspended = self.phase is Phase.SUSPENDED

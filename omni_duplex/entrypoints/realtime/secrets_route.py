@@ -44,7 +44,9 @@ def router(service: Service) -> APIRouter:
     async def create_client_secret(request: Request) -> ClientSecret:
         """A short-lived key for a browser, which only opens sessions with these settings."""
         asked = parse(_SecretRequest, read_object(await request.body() or b"{}", "The body"))
-        config = await Config.default(service, Dialect.GA, None).updated(asked.session)
+        only = asked.session.get("type") == "transcription"
+        default = Config.default(service, Dialect.GA, None, transcribes_only=only)
+        config = await default.updated(asked.session)
         if config.reference:
             message = "A client secret is too small to hold ref_audio. Send it in session.update."
             raise Refused("unsupported_parameter", message, "session.ref_audio")

@@ -11,7 +11,7 @@ from omni_duplex.entrypoints.realtime.protocol.client_events import ClientEvents
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
 from omni_duplex.entrypoints.realtime.transports.base import DISCONNECTED, Transport
-from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.service import Service, Work
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ class SessionManager:
                 held = list(self._connections.values())
                 if self.service.is_at_quota(config.caller):
                     held = [each for each in held if each.key_name == config.caller.key_name]
+                elif config.transcribes_only:
+                    raise
                 phases = Phase.ENDING, Phase.SUSPENDED
                 leaving = next((each for at in phases for each in held if each.phase is at), None)
                 if leaving is None:
@@ -56,9 +58,10 @@ class SessionManager:
         self, config: Config, transport: Transport, translator: Translator
     ) -> Connection:
         with ExitStack() as slot:
-            slot.enter_context(self.service.admit_session(config.caller))
+            work: Work = "transcription session" if config.transcribes_only else "session"
+            slot.enter_context(self.service.admit_session(config.caller, work))
             try:
-                conversation = await self.service.model.conversations.open(config.settings)
+                conversation = await config.facet.open(config.settings)
             except Refused:
                 raise
             except Exception as error:

@@ -377,3 +377,19 @@ async def test_bad_input_names_its_field_and_the_session_lives(scripted):
             assert (await client.error())["code"] in ("invalid_json", "invalid_event")
         await client.say("Hello")
         assert transcript_of(await client.until("response.done")) == REPLY
+
+
+async def test_every_setting_that_has_no_effect_is_named(scripted):
+    detection = {"type": "semantic_vad", "idle_timeout_ms": 6000, "min_speech_duration_ms": 9}
+    audio = {"input": {"turn_detection": detection, "noise_reduction": {"type": "far_field"}}}
+    async with sdk_client(scripted) as client:
+        assert "warnings" not in await client.update(**client.log[0]["session"])
+        session = await client.update(
+            type="realtime", audio=audio, tracing="auto", extra_body={"mood\n": 1, "seed": 1}
+        )
+    timer, ignored = session["warnings"]
+    assert (timer["code"], ignored["code"]) == ("no_turn_model", "settings_ignored")
+    assert ignored["message"].partition(": ")[2].removesuffix(".").split(", ") == [
+        *("noise_reduction", "tracing", "turn_detection.idle_timeout_ms"),
+        *("audio.input.turn_detection.min_speech_duration_ms", "extra_body.mood\\n"),
+    ]

@@ -54,6 +54,8 @@ class ClientEvents(Translation):
         self._server_events = ServerEvents(links, config.dialect, self._metrics)
         self._track = links.primary.open_audio(config.output_format) if config.has_track else None
         self._handlers = _DUPLEX_HANDLERS if config.dialect is Dialect.DUPLEX else _HANDLERS
+        if config.dialect is Dialect.BETA:
+            self._handlers = self._handlers | _BETA_HANDLERS
         if config.has_track:
             self._handlers = self._handlers | _TRACK_HANDLERS
 
@@ -98,6 +100,8 @@ class ClientEvents(Translation):
     def describe(self, kind: str, **fields: object) -> None:
         """Send the whole session."""
         session = objects.session_object(self._session_id, self.config)
+        if self.config.transcribes_only and self.config.dialect is Dialect.BETA:
+            kind = f"transcription_{kind}"
         self._send({"type": kind, "session": session, **fields})
         self._log_warnings(objects.unmet_requests(self.config))
 
@@ -125,9 +129,20 @@ class ClientEvents(Translation):
 
     async def _update(self, event: Json) -> None:
         config = await self.config.updated(parse(requests.SessionUpdate, event).session)
-        self._session.configure(config.settings)
-        self.config = config
-        self.describe("session.updated")
+        if config.facet is self.config.facet:
+            self._session.configure(config.settings)
+            self.config = config
+            self.describe("session.updated")
+        elif self._session.has_begun:
+            message = "The type cannot change once there has been audio or a response."
+            raise Refused("invalid_value", message, "session.type")
+        else:
+            self.asks_to_reopen = config
+
+    async def _update_transcription(self, event: Json) -> None:
+        if not self.config.transcribes_only:
+            raise Refused("unsupported_event", "Connect with ?intent=transcription for it.", "type")
+        await self._update(event)
 
     async def _append(self, event: Json) -> None:
         append = parse(requests.Append, event)
@@ -285,6 +300,7 @@ _HANDLERS: dict[str, Callable[[ClientEvents, Json], Awaitable[None]]] = {
     "response.create": ClientEvents._create_response,
     "response.cancel": ClientEvents._cancel_response,
 }
+_BETA_HANDLERS = {"transcription_session.update": ClientEvents._update_transcription}
 _TRACK_HANDLERS = {"output_audio_buffer.clear": ClientEvents._clear_buffer}
 _DUPLEX_HANDLERS = _HANDLERS | {
     "playback.ack": ClientEvents._acknowledge_playback,

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from omni_duplex.core import settings as core
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import MAX_CHARACTERS
-from omni_duplex.core.model import Capabilities
+from omni_duplex.core.model import Capabilities, Conversations
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.schema import Schema
@@ -25,6 +25,7 @@ from omni_duplex.entrypoints.realtime.protocol.dialect import (
     Places,
     in_extra_body,
 )
+from omni_duplex.entrypoints.realtime.protocol.ignored import unread_fields
 from omni_duplex.entrypoints.realtime.protocol.options import (
     Detection,
     Format,
@@ -41,6 +42,7 @@ _MAX_LEAD_S = 30  # speech made further ahead of the playout would mostly be thr
 _NEVER_BOUND = {"type", "model", "input_format", "output_format"}  # they grant nothing
 _LANGUAGE_UNSET = {"language": None, "languages": None}  # either replaces the other
 _SILENCE_MS_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
+_LONGEST_SILENCE_MS_BY_EAGERNESS = {"high": 1500, "medium": 2500, "auto": 2500, "low": 5000}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Config:
     has_track: bool = False  # its audio travels apart from its events
     bound: Mapping[str, Any] = field(default_factory=dict)  # options that a client secret has set
     overruled: tuple[str, ...] = ()  # where the last change tried to set one of those
+    unread: tuple[str, ...] = ()  # the fields of the last update that mean nothing here
 
     @classmethod
     def default(
@@ -66,15 +69,35 @@ class Config:
         model_name: str | None,
         caller: Caller | None = None,
         has_track: bool = False,
+        transcribes_only: bool = False,
     ) -> "Config":
+        """A client secret that was made for transcription decides that by itself."""
+        bound = caller and caller.bound_session
+        transcribes_only |= bool(bound and bound.get("type") == "transcription")
         options = Options(
+            type="transcription" if transcribes_only else "realtime",
             model=(model_name or service.model.name)[:256],
             turn_detection=None if dialect is Dialect.DUPLEX else Detection(),
-            transcription=InputTranscription() if dialect is Dialect.LIVE else None,
+            transcription=InputTranscription()
+            if dialect is Dialect.LIVE or transcribes_only
+            else None,
         )
-        model_options = service.model.conversations.session_options()
-        config = cls(service, dialect, options, model_options, has_track=has_track)
+        config = cls(service, dialect, options, Schema(), has_track=has_track)
+        config = replace(config, model_options=config.facet.session_options())
         return config._bound_to(caller) if caller else config
+
+    @property
+    def transcribes_only(self) -> bool:
+        return self.options.type == "transcription"
+
+    @property
+    def facet(self) -> Conversations:
+        if not self.transcribes_only:
+            return self.service.model.conversations
+        if self.dialect in (Dialect.DUPLEX, Dialect.LIVE):
+            message = f"There are no transcription sessions under {self.dialect.value}."
+            raise Refused("invalid_value", message, "session.type")
+        return self.service.model.transcription_sessions
 
     @property
     def is_paced(self) -> bool:
@@ -96,6 +119,12 @@ class Config:
     async def updated(self, session: Mapping[str, Any]) -> "Config":
         changes = self._find(session, "session")
         config = self._changed(changes)
+        if self.transcribes_only and not config.transcribes_only:
+            message = "A transcription session cannot become a conversation. Open another."
+            raise Refused("invalid_value", message, "session.type")
+        if self.dialect is not Dialect.LIVE:  # whose own fields are read elsewhere
+            places = {**self.model_places, **READ[self.dialect]}
+            config = replace(config, unread=unread_fields(session, places))
         # Each update is answered with the whole session, so its parts' limits are not enough.
         size = len(config.options.model_dump_json(exclude={"ref_audio"}))
         if size > MAX_CHARACTERS:
@@ -120,7 +149,7 @@ class Config:
     @cached_property
     def input_format(self) -> WireFormat:
         chosen = self.options.input_format
-        model_hz = self.service.model.conversations.rate_hz
+        model_hz = self.facet.rate_hz
         default_hz = model_hz if self.dialect is Dialect.DUPLEX else OUTPUT_RATE_HZ
         return WireFormat.of(
             chosen.encoding, self.options.input_rate_hz or chosen.rate or default_hz
@@ -162,6 +191,13 @@ class Config:
         capabilities = self.service.model.capabilities
         seeded = core.ReadAloud if options.task_type == "Base" else core.UserMessage
         tools = tuple(core.Tool(t.name, t.description, t.parameters) for t in options.tools)
+        detection = _turn_detection(self.turn_detection)
+        transcription = _transcription(options.transcription)
+        if self.transcribes_only:
+            return core.Settings(
+                turn_detection=detection and replace(detection, create_response=False),
+                transcription=transcription or core.Transcription(),
+            )
         return core.Settings(
             instructions=core.Instructions(options.instructions)
             if options.instructions.strip()
@@ -174,10 +210,8 @@ class Config:
                 speed=options.speed,
                 spoken_forms=options.spoken_forms,
             ),
-            turn_detection=_turn_detection(self.turn_detection),
-            transcription=_transcription(options.transcription)
-            if capabilities.transcribes
-            else None,
+            turn_detection=detection,
+            transcription=transcription if capabilities.transcribes else None,
             sampling=core.Sampling(
                 options.temperature,
                 options.top_k and max(options.top_k, 0),
@@ -275,15 +309,20 @@ def _search(data: Mapping[str, Any], places: Places, where: str) -> dict[str, tu
 def _turn_detection(detection: Detection | None) -> core.TurnDetection | None:
     if detection is None:
         return None
-    is_semantic = detection.type == "semantic_vad"
-    return core.TurnDetection(
+    common = core.TurnDetection(
         detection.threshold,
         detection.prefix_padding_ms,
-        _SILENCE_MS_BY_EAGERNESS[detection.eagerness]
-        if is_semantic
-        else detection.silence_duration_ms,
+        detection.silence_duration_ms,
         detection.create_response,
         detection.interrupt_response,
+    )
+    if detection.type == "server_vad":
+        return replace(common, idle_timeout_ms=max(detection.idle_timeout_ms or 0, 0) or None)
+    return replace(
+        common,
+        silence_duration_ms=_SILENCE_MS_BY_EAGERNESS[detection.eagerness],
+        longest_silence_ms=_LONGEST_SILENCE_MS_BY_EAGERNESS[detection.eagerness],
+        ignores_murmurs=True,
     )
 
 

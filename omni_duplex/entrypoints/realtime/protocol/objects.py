@@ -11,6 +11,7 @@ from omni_duplex.entrypoints.realtime.protocol import dialect as tables
 from omni_duplex.entrypoints.realtime.protocol.audio import WireFormat
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect, Places
+from omni_duplex.entrypoints.realtime.protocol.ignored import ineffective_options
 from omni_duplex.entrypoints.realtime.protocol.options import MEDIA_TYPES
 
 Json: TypeAlias = dict[str, Any]
@@ -24,6 +25,7 @@ STATUS_BY_ENDING = {
 }
 
 _SERVER_VAD_ONLY = {"threshold", "prefix_padding_ms", "silence_duration_ms", "idle_timeout_ms"}
+_OF_INPUT = ("input_format", "transcription", "turn_detection", "noise_reduction")
 
 
 def session_object(session_id: str, config: Config) -> Json:
@@ -40,11 +42,14 @@ def session_object(session_id: str, config: Config) -> Json:
         values["turn_detection"] = detection.model_dump(exclude=unused)
 
     session: Json = {"object": "realtime.session", "id": session_id}
-    _place(session, values, tables.COMMON)
-    if config.dialect is Dialect.GA:
-        _place(session, values, tables.NESTED)
+    if config.transcribes_only:
+        places = tables.NESTED if config.dialect is Dialect.GA else tables.FLAT
+        _place(session, values, {name: places[name] for name in _OF_INPUT})
+        session |= {"object": "realtime.transcription_session", "type": "transcription"}
+    elif config.dialect is Dialect.GA:
+        _place(session, values, {**tables.COMMON, **tables.NESTED})
     else:
-        _place(session, values, tables.FLAT)
+        _place(session, values, {**tables.COMMON, **tables.FLAT})
         session["temperature"] = values["temperature"]
     if config.dialect is Dialect.DUPLEX:
         values["input_rate_hz"] = session["sample_rate_hz"] = config.input_format.rate_hz
@@ -70,6 +75,13 @@ def unmet_requests(config: Config) -> dict[str, str]:
         unmet["tools_not_called"] = "This model cannot call tools and is not shown them."
     if message := config.unmet_language:
         unmet["language_not_spoken"] = message
+    if config.turn_detection and config.turn_detection.type == "semantic_vad":
+        if not config.service.model.has_turn_model:
+            unmet["no_turn_model"] = "A timer ends the turns: the server runs without --turn-model."
+        if not capabilities.transcribes:
+            unmet["murmurs_interrupt"] = "Any speech interrupts: the server runs without --stt."
+    if ignored := [*ineffective_options(config.options), *config.unread]:
+        unmet["settings_ignored"] = f"These settings have no effect: {', '.join(ignored)}."
     return unmet | _overruled(config)
 
 

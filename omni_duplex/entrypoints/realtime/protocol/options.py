@@ -83,7 +83,7 @@ def _tool_choice(value: object) -> object:
 
 
 class Options(Schema):
-    type: Literal["realtime"] = "realtime"
+    type: Literal["realtime", "transcription"] = "realtime"
     model: Name | None = None
     instructions: Text = ""
     modalities: list[Literal["text", "audio"]] = Field(

@@ -86,6 +86,10 @@ class ServerEvents:
                     self._send({"type": "input_audio_buffer.speech_started", **vars(event)})
                 case events.SpeechStopped():
                     self._send({"type": "input_audio_buffer.speech_stopped", **vars(event)})
+                case events.TimeoutTriggered():
+                    self._send({"type": "input_audio_buffer.timeout_triggered", **vars(event)})
+                case events.InputTranscriptDelta():
+                    self._transcription("delta", event.item_id, delta=event.delta)
                 case events.InputCommitted():
                     self._send({"type": "input_audio_buffer.committed", **vars(event)})
                 case events.InputTranscribed():

@@ -30,8 +30,9 @@ class Translation(ABC):
     def __init__(self, session_id: str, session: Session, config: Config, links: Links) -> None:
         self.config = config
         self.asks_to_close = False
+        self.asks_to_reopen: Config | None = None  # as another type of session
         self.links = links
-        frame_s = config.service.model.conversations.frame_s
+        frame_s = config.facet.frame_s
         self.playout = Playout(_DELAY_FRAMES * (frame_s or 0))  # stays empty unless it is paced
         self.last_played_s = time.monotonic()
         self._session_id = session_id
@@ -67,6 +68,9 @@ class Translation(ABC):
 
     @abstractmethod
     def _report_packet(self, packet: Packet, start_s: float) -> None: ...
+
+    def describe(self, kind: str) -> None:  # noqa: B027
+        """Send the whole session."""
 
     def greet(self, sideband: Transport) -> None:  # noqa: B027
         """Send a sideband its first event."""

@@ -13,7 +13,6 @@ from omni_duplex.core.token_bucket import TokenBucket
 from omni_duplex.entrypoints.access import caller_of
 from omni_duplex.entrypoints.errors import parse
 from omni_duplex.entrypoints.realtime.protocol import requests
-from omni_duplex.entrypoints.realtime.protocol.client_events import ClientEvents
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.dialect import Dialect
 from omni_duplex.entrypoints.realtime.protocol.live.events import LiveEvents, live_error
@@ -51,7 +50,8 @@ class Handshakes:
         waits = query.get("autostart", "").lower() in ("0", "false") or query.get("resume") == "1"
         async with self._accepted(websocket):
             dialect, caller = Dialect.of(websocket), caller_of(websocket)
-            config = Config.default(self._service, dialect, query.get("model"), caller)
+            only = query.get("intent") == "transcription"
+            config = Config.default(self._service, dialect, query.get("model"), caller, False, only)
             await (self._serve_first_message if waits else self._open)(websocket, config)
         return None
 
@@ -145,7 +145,7 @@ class Handshakes:
     async def _open(self, websocket: WebSocket, config: Config, is_update: bool = False) -> None:
         transport = WebSocketTransport(self._service.limits, config.dialect is Dialect.DUPLEX)
         connection = await self._sessions.open(config, transport)
-        if is_update and isinstance(connection.translation, ClientEvents):
+        if is_update:
             connection.translation.describe("session.updated")
         with self._service.in_use():
             await transport.serve(websocket, connection)

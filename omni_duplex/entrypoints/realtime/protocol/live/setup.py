@@ -133,6 +133,8 @@ async def read_update(
 def notices(config: Config, setup: Setup) -> dict[str, str]:
     """What the client asked for and goes without, by code."""
     found = unmet_requests(config)
+    for code in "no_turn_model", "murmurs_interrupt":  # this client asked for no kind of detection
+        found.pop(code, None)
     if not config.service.model.capabilities.calls_tools:
         found.pop("tools_not_called", None)
         found["delegation_unavailable"] = "This model cannot call tools, so it never delegates."

@@ -1,0 +1,177 @@
+"""Murmurs, unfinished turns and idle timeouts. The detector is real; the judges are scripts."""
+
+import asyncio
+from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from omni_duplex.core import events, outputs
+from omni_duplex.core.model import Heard, Recognition
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
+from omni_duplex.core.session import Session
+from omni_duplex.core.settings import Settings, TurnDetection
+from omni_duplex.runtime.conversation import BaseConversation
+from omni_duplex.runtime.input_pipeline import InputConfig
+from omni_duplex.runtime.murmurs import is_murmur
+from omni_duplex.runtime.vad import RATE_HZ, VoiceDetector
+from tests.support.minicpmo import speech
+
+pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
+
+SEMANTIC = TurnDetection(longest_silence_ms=2000, ignores_murmurs=True)
+
+
+class Judges:
+    """Both the recogniser and the turn model."""
+
+    rate_hz, text, sounds_finished = RATE_HZ, "Hello.", True
+
+    async def transcribe(self, *_):
+        if isinstance(self.text, Exception):
+            raise self.text
+        return Recognition(self.text)
+
+    def ask(self, samples):
+        (verdict := asyncio.get_running_loop().create_future()).set_result(self.sounds_finished)
+        return verdict
+
+
+class Answering(BaseConversation):
+    answer_s = 60
+
+    async def generate(self, request, ticket):
+        self.asked = request.items
+        audio = silence(round(self.answer_s * OUTPUT_RATE_HZ))
+        await self.outputs.put(outputs.Audio(request.response_id, audio))
+        return outputs.Ended(request.response_id)
+
+
+class Call:
+    def __init__(self, conversation, judges):
+        self.conversation, self.judges = conversation, judges
+        self.session = Session(conversation, conversation.settings)
+
+    async def hear(self, *pieces):
+        """The events that it all causes. Each tenth of a second is scanned before the next."""
+        told, samples = [], np.concatenate(pieces)
+        for start in range(0, len(samples), RATE_HZ // 10):
+            told += self.session.append_audio(Heard(samples[start : start + RATE_HZ // 10]))
+            told += await self.settle()
+        return told
+
+    async def settle(self):
+        told, pipeline, queue = [], self.conversation.input, self.conversation.outputs
+        for _ in range(5):
+            await asyncio.sleep(0)
+            while pipeline._unscanned_samples or queue._outputs or self.session.is_responding:
+                if queue._outputs:
+                    told += self.session.observe(await self.conversation.next_output())
+                await asyncio.sleep(0)
+        return told
+
+    async def answer(self):
+        self.session.create_response()
+        await self.settle()
+
+
+@asynccontextmanager
+async def call_with(detection):
+    with closing(VoiceDetector(judges := Judges())) as detector:
+        config = InputConfig(RATE_HZ, detector, 360, judges, needs_transcripts=True)
+        conversation = Answering(config, Settings(turn_detection=detection))
+        await conversation.start()
+        try:
+            yield Call(conversation, judges)
+        finally:
+            await conversation.close()
+
+
+def talk(seconds):
+    return speech()[3200:][: round(seconds * RATE_HZ)]
+
+
+def pause(seconds):
+    return silence(round(seconds * RATE_HZ))
+
+
+def count(told, kind):
+    return sum(isinstance(event, kind) for event in told)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "Mm-hmm.", "Uh-huh", "Yeah, yeah.", "Oh, okay.", "I see.", "[coughs]", "嗯嗯。"]
+)
+def test_murmurs(text):
+    assert is_murmur(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["Stop.", "No, wait.", "Yeah, but", "What?", "Hey!", "Okay, stop", "Nope", "5", "等等"]
+)
+def test_words_that_count(text):
+    assert not is_murmur(text)
+
+
+async def test_a_murmur_during_an_answer_goes_unnoticed_and_after_it_is_a_turn():
+    async with call_with(SEMANTIC) as call:
+        await call.answer()
+        call.judges.text = "Yeah."
+        assert await call.hear(talk(0.4), pause(0.8)) == []
+        call.conversation.answer_s = 0
+        call.session.create_response()
+        call.session.cancel_response()
+        told = await call.hear(talk(0.4), pause(0.8))
+    assert count(told, events.SpeechStarted) == count(told, events.ResponseCreated) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "speech_s", "pause_s"),
+    [("Stop.", 0.4, 0.3), ("No, wait", 1.0, 0), ("Mmm", 1.7, 0), (OSError(), 0.4, 0.3)],
+)
+async def test_anything_else_counts_before_it_is_over(text, speech_s, pause_s):
+    async with call_with(SEMANTIC) as call:
+        await call.answer()
+        call.judges.text = text
+        (started,) = await call.hear(talk(speech_s), pause(pause_s))
+        assert started.audio_start_ms == 0
+        assert count(await call.hear(pause(0.8)), events.ResponseCreated) == 1
+
+
+async def test_server_vad_lets_any_speech_interrupt():
+    async with call_with(TurnDetection()) as call:
+        await call.answer()
+        call.judges.text = "Yeah."
+        assert count(await call.hear(talk(0.4)), events.SpeechStarted) == 1
+
+
+@pytest.mark.parametrize(("detection", "turns"), [(SEMANTIC, 1), (TurnDetection(), 2)])
+async def test_a_turn_that_sounds_unfinished_is_waited_for(detection, turns):
+    async with call_with(replace(detection, ignores_murmurs=False)) as call:
+        call.judges.sounds_finished = False
+        told = await call.hear(talk(1), pause(1))
+        call.judges.sounds_finished = True
+        told += await call.hear(talk(1), pause(0.7))
+    assert count(told, events.SpeechStopped) == turns
+
+
+async def test_that_wait_has_a_bound():
+    async with call_with(SEMANTIC) as call:
+        call.judges.sounds_finished = False
+        assert not count(await call.hear(talk(1), pause(1.5)), events.SpeechStopped)
+        assert count(await call.hear(pause(0.7)), events.SpeechStopped) == 1
+
+
+async def test_an_idle_timeout_counts_from_the_end_of_the_answer_and_prompts_the_model():
+    async with call_with(TurnDetection(idle_timeout_ms=2000)) as call:
+        call.conversation.answer_s = 1.5
+        await call.answer()
+        assert await call.hear(pause(3.4)) == []
+        triggered, committed, _, created, *_ = await call.hear(pause(0.3))
+        assert (triggered.audio_start_ms, triggered.item_id) == (1500, committed.item_id)
+        assert 3500 <= triggered.audio_end_ms <= 3700
+        assert isinstance(created, events.ResponseCreated)
+        assert "said nothing" in call.conversation.asked[-1].text
+        told = await call.hear(pause(3), talk(1), pause(0.7))
+    assert not count(told, events.TimeoutTriggered) and count(told, events.SpeechStopped) == 1
