@@ -28,6 +28,7 @@ from omni_duplex.runtime.vad import VadStream, VoiceDetector
 logger = logging.getLogger(__name__)
 
 _DRAFT_PAUSE_S = 0.128
+_LANGUAGE_TELLING_S = 2  # of audio; the language of a shorter clip is a guess
 _MAX_DRAFT_S = 15  # a longer turn would be transcribed again at too many pauses
 # What the smallest append and clip count as, so that the bound on audio limits their number too.
 _MIN_APPEND_S, _MIN_CLIP_S = 0.01, 1
@@ -94,6 +95,7 @@ class InputPipeline:
         self._scanned_samples = self._turn_start_sample = 0
         self._draft: _Draft | None = None  # of the utterance going on
         self._final_draft: _Draft | None = None  # of one that has ended and awaits its commit
+        self._language: str | None = None  # of the last turn that was long enough to tell
         self._held: HeldSpeech | None = None
         self._transcripts: dict[str, asyncio.Future[str | None]] = {}  # None: it failed
 
@@ -317,7 +319,12 @@ class InputPipeline:
             if model.rate_hz != self._rate_hz:
                 samples = await asyncio.to_thread(resample, samples, self._rate_hz, model.rate_hz)
             options = settings.transcription or Transcription()
-            return (await model.transcribe(samples, options, ticket, settings.turn_detection)).text
+            if self._is_holding:
+                options = murmurs.with_hints(options, self._language)
+            heard = await model.transcribe(samples, options, ticket, settings.turn_detection)
+            if heard.text and len(samples) >= _LANGUAGE_TELLING_S * model.rate_hz:
+                self._language = heard.language
+            return heard.text
         except Exception:
             logger.exception("Speech recognition failed")
             return None

@@ -7,18 +7,20 @@ from collections.abc import Callable
 from omni_duplex.core.outputs import Audio, Ended, Output, SpeechBegan, Started
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.playback import PlaybackClock
+from omni_duplex.core.settings import Transcription
 
 FIRST_CHECK_S = 0.6  # of unbroken speech, after which its words so far are looked at
 LONGEST_S = 1.3
 
+_PROMPT = "Mm-hmm. Stop. Uh-huh. Oh. Wait. Hmm. Sure. No."  # both kinds, so that it favours neither
 _SOUND_LABEL = re.compile(r"\[.*?\]|\(.*?\)|\*.*?\*")  # as Whisper writes "[coughs]"
 _MURMUR = re.compile(
     r"""(?:(?:
-        [mh]+ | [aeou]+[hm]+ | h+[aeu]+[hm]* | (?:ha)+ | o+ | ahem | aha | uhhuh
+        [mnh]+ | [aeou]+[hm]+ | h+[aeu]+[hm]* | (?:ha)+ | o+ | ahem | aha | uhhuh
         | yeah? | yes | ye?[ae]?p | yup | ya | ok(?:ay)? | k | (?:all[ ]?|al)?right | sure | true
         | i[ ]see | got[ ]it | gotcha | wow | cool | nice | good | great | exactly | indeed
         | ja | genau | oui | ouais | d[ ]accord | s[iíì] | vale | claro | sim
-        | [嗯哦啊对好是]+ | うん | はい | ええ
+        | [嗯哦啊哈对好是]+ | うん | はい | ええ
     )[ ])*""",
     re.VERBOSE,
 )
@@ -28,6 +30,12 @@ def is_murmur(text: str) -> bool:
     """Also if it has no words at all."""
     words = re.findall(r"[^\W_]+", _SOUND_LABEL.sub(" ", text[:200]).casefold())
     return len(words) <= 6 and bool(_MURMUR.fullmatch("".join(f"{word} " for word in words)))
+
+
+def with_hints(options: Transcription, last_language: str | None) -> Transcription:
+    """A syllable alone is often misheard, and even its language is a guess."""
+    language = options.language or last_language
+    return Transcription(language, options.prompt or (_PROMPT if language == "en" else None))
 
 
 class AnswerState:

@@ -4,19 +4,15 @@ import asyncio
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
-from omni_duplex.core import events, outputs
-from omni_duplex.core.model import Heard, Recognition
-from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
-from omni_duplex.core.session import Session
-from omni_duplex.core.settings import Settings, TurnDetection
-from omni_duplex.runtime.conversation import BaseConversation
-from omni_duplex.runtime.input_pipeline import InputConfig
+from omni_duplex.core import events
+from omni_duplex.core.model import Recognition
+from omni_duplex.core.settings import TurnDetection
 from omni_duplex.runtime.murmurs import is_murmur
 from omni_duplex.runtime.vad import RATE_HZ, VoiceDetector
 from tests.support.minicpmo import speech
+from tests.support.turn_taking import count, open_call, pause
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -38,66 +34,16 @@ class Judges:
         return verdict
 
 
-class Answering(BaseConversation):
-    answer_s = 60
-
-    async def generate(self, request, ticket):
-        self.asked = request.items
-        audio = silence(round(self.answer_s * OUTPUT_RATE_HZ))
-        await self.outputs.put(outputs.Audio(request.response_id, audio))
-        return outputs.Ended(request.response_id)
-
-
-class Call:
-    def __init__(self, conversation, judges):
-        self.conversation, self.judges = conversation, judges
-        self.session = Session(conversation, conversation.settings)
-
-    async def hear(self, *pieces):
-        """The events that it all causes. Each tenth of a second is scanned before the next."""
-        told, samples = [], np.concatenate(pieces)
-        for start in range(0, len(samples), RATE_HZ // 10):
-            told += self.session.append_audio(Heard(samples[start : start + RATE_HZ // 10]))
-            told += await self.settle()
-        return told
-
-    async def settle(self):
-        told, pipeline, queue = [], self.conversation.input, self.conversation.outputs
-        for _ in range(5):
-            await asyncio.sleep(0)
-            while pipeline._unscanned_samples or queue._outputs or self.session.is_responding:
-                if queue._outputs:
-                    told += self.session.observe(await self.conversation.next_output())
-                await asyncio.sleep(0)
-        return told
-
-    async def answer(self):
-        self.session.create_response()
-        await self.settle()
-
-
 @asynccontextmanager
 async def call_with(detection):
     with closing(VoiceDetector(judges := Judges())) as detector:
-        config = InputConfig(RATE_HZ, detector, 360, judges, needs_transcripts=True)
-        conversation = Answering(config, Settings(turn_detection=detection))
-        await conversation.start()
-        try:
-            yield Call(conversation, judges)
-        finally:
-            await conversation.close()
+        async with open_call(detector, judges, detection) as call:
+            call.judges = judges
+            yield call
 
 
 def talk(seconds):
     return speech()[3200:][: round(seconds * RATE_HZ)]
-
-
-def pause(seconds):
-    return silence(round(seconds * RATE_HZ))
-
-
-def count(told, kind):
-    return sum(isinstance(event, kind) for event in told)
 
 
 @pytest.mark.parametrize(

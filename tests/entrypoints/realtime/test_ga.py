@@ -203,7 +203,8 @@ async def test_the_openings_of_agent_frameworks_are_echoed(scripted, model):
     }
     assert (session["audio"]["output"]["voice"], session["tracing"]) == ("ash", "auto")
     assert session["tools"] == [WEATHER]
-    assert [warning["code"] for warning in session["warnings"]] == ["tools_not_called"]
+    codes = [warning["code"] for warning in session["warnings"]]
+    assert codes == ["tools_not_called", "no_turn_model", "settings_ignored"]
     settings = model.opened[0].settings
     assert settings.turn_detection.silence_duration_ms == 1000
     assert settings.transcription == Transcription("en")
@@ -329,7 +330,7 @@ BAD_EVENTS = [
     ({"type": ["response.create"]}, "type"),
     ({"type": "no.such.event"}, "type"),
     ({"type": "session.update"}, "session"),
-    (update(type="transcription"), "session.type"),
+    (update(type="translation"), "session.type"),
     (update(instructions=5), "session.instructions"),
     (update(output_modalities=["video"]), "session.output_modalities[0]"),
     (update(output_modalities=[]), "session.output_modalities"),
