@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-EXTRAS = ("cascade", "bench", "webrtc")
+EXTRAS = ("cascade", "bench", "webrtc", "otel")
 
 project = tomllib.loads(Path(sys.argv[1]).read_text("utf-8"))["project"]
 extras = [each for extra in EXTRAS for each in project["optional-dependencies"][extra]]

@@ -1,6 +1,7 @@
 """Levels, hardware marks and lanes; docs/testing.md describes them."""
 
 import ast
+import os
 import re
 from functools import cache
 
@@ -28,6 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        del os.environ[name]  # or the servers that tests start would export
     for name, description in DESCRIPTIONS.items():
         config.addinivalue_line("markers", f"{name}: {description}")
 

@@ -18,6 +18,7 @@ from omni_duplex.core.settings import (
     TurnDetection,
     Voice,
 )
+from omni_duplex.core.upstream import UpstreamHealth
 
 _Facet = TypeVar("_Facet")
 
@@ -136,6 +137,7 @@ class Usage:
     cache_used_ratio: Mapping[str, float]  # by pool
     batches: Mapping[str, Mapping[int, int]]  # by stage: batch size -> how many ran
     device_memory_peak_bytes: int
+    upstream: UpstreamHealth | None = None  # if its chat model is on another server
 
 
 class Conversations(Protocol):

@@ -64,6 +64,13 @@ class Started:
 
 
 @dataclass(frozen=True)
+class FirstToken:
+    """The chat model has begun to write. Only timed: its text follows once that is spoken."""
+
+    response_id: str
+
+
+@dataclass(frozen=True)
 class Text:
     response_id: str
     text: str
@@ -125,6 +132,7 @@ Output: TypeAlias = (
     | TranscriptFailed
     | InputRejected
     | Started
+    | FirstToken
     | Text
     | Audio
     | CallArguments

@@ -241,6 +241,8 @@ class Session:
                 return self._on_transcript(output) + self._answer_if_words(output)
             case outputs.UnitEnded() | outputs.InputRejected():
                 return [output]
+            case outputs.FirstToken():
+                return []
             case outputs.Started():
                 if self.active_response_id:
                     self._conversation.cancel(output.response_id)

@@ -108,3 +108,4 @@ class Settings:
     duplex: Duplex = Duplex()
     max_lead_s: float | None = None  # of speech ahead of its listener, where the server plays it
     model_options: object = None  # the family's `session_options`, which core never reads
+    session_id: str | None = field(default=None, compare=False)  # the server's; for tracing

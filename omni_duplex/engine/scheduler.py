@@ -18,6 +18,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -145,7 +146,8 @@ class Scheduler:
 
     def _wake(self) -> None:
         if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run_batches())
+            # It serves everyone, so it must not log under the request id of whoever woke it.
+            self._pump = asyncio.create_task(self._run_batches(), context=Context())
             self._pump.add_done_callback(self._check_pump)
 
     def _check_pump(self, pump: asyncio.Task[None]) -> None:

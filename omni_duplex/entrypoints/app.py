@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from omni_duplex import __version__
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Capabilities
+from omni_duplex.core.upstream import UpstreamState
 from omni_duplex.entrypoints import realtime, speech
 from omni_duplex.entrypoints.errors import handle_errors
 from omni_duplex.entrypoints.guards import Access, Guards
@@ -20,12 +21,14 @@ from omni_duplex.entrypoints.ice_options import IceOptions
 from omni_duplex.entrypoints.openapi import DESCRIPTION, v1_route
 from omni_duplex.entrypoints.realtime.session_manager import SessionManager
 from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.telemetry import request_ids
 
 _PLAYGROUND = Path(__file__).parent / "playground"
 
 
 class Health(BaseModel):
     status: Literal["ready", "loading", "draining", "failed"]
+    llm_upstream: UpstreamState | None = None  # only with --llm-url
 
 
 class ServedModel(BaseModel):
@@ -55,8 +58,9 @@ def create_app(
             allow_origins=access.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Location"],  # a WebRTC call's id
+            expose_headers=["Location", request_ids.HEADER],  # the first has a WebRTC call's id
         )
+    app.add_middleware(request_ids.RequestIds)
     app.include_router(realtime.router(SessionManager(service), ice or IceOptions()))
     app.include_router(speech.router(service))
     app.include_router(_status_router(service))
@@ -69,10 +73,15 @@ def _status_router(service: Service) -> APIRouter:
     model = service.model
     entry = ServedModel(id=model.name, created=int(time.time()), capabilities=model.capabilities)
 
-    @router.get("/health", responses={503: {"model": Health, "description": "Not ready"}})
+    @router.get(
+        "/health",
+        responses={503: {"model": Health, "description": "Not ready"}},
+        response_model_exclude_none=True,
+    )
     async def health(response: Response) -> Health:
         response.status_code = 200 if service.status == "ready" else 503
-        return Health(status=service.status)
+        upstream = model.usage().upstream if model.healthy else None
+        return Health(status=service.status, llm_upstream=upstream.state if upstream else None)
 
     @router.get("/metrics", response_class=PlainTextResponse, summary="Prometheus metrics")
     async def metrics() -> Response:

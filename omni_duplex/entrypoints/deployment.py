@@ -88,6 +88,7 @@ class Deployment(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="how much to log"
     )
+    log_format: Literal["text", "json"] = Field("text", description="json: an object on each line")
 
     platform: str | None = Field(None, description="cpu, cuda, npu or a plugin; else detected")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(

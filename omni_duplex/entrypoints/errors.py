@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from omni_duplex.core.errors import Refused
 from omni_duplex.entrypoints.metrics import Metrics
+from omni_duplex.entrypoints.telemetry.request_ids import HEADER, request_id
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -83,7 +84,10 @@ def handle_errors(app: FastAPI, metrics: Metrics) -> None:
 
     @app.exception_handler(Exception)
     async def failed(_: Request, __: Exception) -> JSONResponse:
-        return error_response(Refused("server_error", "The server failed; its log says why."))
+        response = error_response(Refused("server_error", "The server failed; its log says why."))
+        if current := request_id.get():  # this handler runs outside all middleware
+            response.headers[HEADER] = current
+        return response
 
 
 def invalid_field(error: Mapping[str, Any], path: Sequence[str | int]) -> Refused:

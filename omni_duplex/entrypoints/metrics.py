@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from omni_duplex.core.model import Model
+from omni_duplex.core.upstream import UpstreamHealth, UpstreamState
+from omni_duplex.entrypoints.telemetry.turn_reporter import TurnReporter
 
 _LATENCY_BUCKETS_S = (0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1, 1.5, 2, 3, 5, 10, 30)
 _BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, float("inf"))
@@ -47,6 +50,23 @@ class _ModelUsage(Collector):
             ]
             batches.add_metric([stage], buckets, sum(size * n for size, n in runs))
         yield batches
+        if usage.upstream:
+            yield from _upstream_metrics(usage.upstream)
+
+
+def _upstream_metrics(upstream: UpstreamHealth) -> Iterator[Metric]:
+    states = GaugeMetricFamily(
+        "omni_duplex_llm_upstream_state", "1 for the state of --llm-url.", labels=["state"]
+    )
+    for state in get_args(UpstreamState):
+        states.add_metric([state], state == upstream.state)
+    yield states
+    requests = CounterMetricFamily(
+        "omni_duplex_llm_upstream_requests", "Ended requests to --llm-url.", labels=["outcome"]
+    )
+    for outcome, count in upstream.requests.items():
+        requests.add_metric([outcome], count)
+    yield requests
 
 
 class Metrics:
@@ -84,6 +104,7 @@ class Metrics:
             "From a request or the creation of a response to its first audio.",
             ["route"],
         )
+        self.turns = TurnReporter(registry, _LATENCY_BUCKETS_S)
         self.unit_seconds = latency(
             "unit_seconds", "From the last input sample of a duplex model's frame to its end."
         )

@@ -6,6 +6,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from omni_duplex.entrypoints.collector import settle_collector
 from omni_duplex.entrypoints.deployment import load_deployment
 from omni_duplex.entrypoints.guards import Access
 from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.telemetry.logs import configure_logging
+from omni_duplex.entrypoints.telemetry.otlp import exporting
 from omni_duplex.models import load_model
 
 __all__ = ["build_app"]
@@ -91,11 +94,12 @@ class Replica:
 
     async def __init__(self, settings: Mapping[str, Any]) -> None:  # type: ignore[misc]
         deployment = load_deployment(flags=settings)  # adds the keys in this node's environment
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        logging.getLogger("omni_duplex").setLevel(deployment.log_level.upper())
+        configure_logging(deployment.log_level, deployment.log_format)
         if deployment.api_key is None:
             logger.warning("Anyone who can reach Ray's proxy can use it: set OMNI_DUPLEX_API_KEY.")
         model = await asyncio.to_thread(load_model, deployment.model_options)
+        self._telemetry = ExitStack()
+        self._telemetry.enter_context(exporting())
         self._service = Service(model, deployment.limits)
         self._access = Access(deployment.api_key, deployment.allowed_origins)
         self._ice = deployment.ice_options("0.0.0.0")  # media goes to the replica, past the proxy
@@ -114,6 +118,7 @@ class Replica:
         if hasattr(self, "_service"):  # else the model did not load
             self._exporting.cancel()
             await self._service.drain()
+            await asyncio.to_thread(self._telemetry.close)
             await asyncio.to_thread(self._service.model.close)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from omni_duplex.core.model import Usage
+from omni_duplex.core.upstream import UpstreamHealth
 from omni_duplex.engine.priority import PROCESS_POLICY
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class Resources:
         self._turn_model = turn_model
         self.policy = PROCESS_POLICY
         self.cache_gauges: list[Callable[[], Mapping[str, float]]] = []  # pool -> share in use
+        self.upstream_health: Callable[[], UpstreamHealth] | None = None
         self._select_platform = select_platform
         self._scheduler: Scheduler | None = None
         self._stack = ExitStack()
@@ -58,9 +60,11 @@ class Resources:
 
     def usage(self) -> Usage:
         ratios = {pool: ratio for gauge in self.cache_gauges for pool, ratio in gauge().items()}
+        upstream = self.upstream_health() if self.upstream_health else None
         if self._scheduler is None:
-            return Usage(ratios, {}, 0)
-        return Usage(ratios, self._scheduler.batches, self._scheduler.platform.peak_memory_bytes())
+            return Usage(ratios, {}, 0, upstream)
+        peak_bytes = self._scheduler.platform.peak_memory_bytes()
+        return Usage(ratios, self._scheduler.batches, peak_bytes, upstream)
 
     def on_close(self, close: Callable[[], object]) -> None:
         """They run last first, also when a later part fails to load."""

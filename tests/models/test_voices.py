@@ -334,7 +334,7 @@ async def test_a_call_is_answered_in_a_voice_for_the_replys_language(kokoro, hea
 
     tts = kokoro, piper_copy(tmp_path, "broken", b"no network")
     with fake_upstream() as upstream:
-        options = ModelOptions(platform="cpu", tts=tts, llm_url=upstream.url)
+        options = ModelOptions(platform="cpu", tts=tts, llm_url=upstream.url, max_sessions=1)
         with closing(load_model(options)) as model, serve(model) as served:
             async with sdk_client(served) as client:
                 assert (await voices_of(FRENCH))[1] == {"ff_siwis"}

@@ -21,7 +21,8 @@ def floors(path):
 def test_every_dependency_is_pinned_to_its_floor():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     extras = project["optional-dependencies"]
-    declared = map(Requirement, project["dependencies"] + extras["cascade"] + extras["bench"])
+    tested = [each for name in ("cascade", "bench", "webrtc", "otel") for each in extras[name]]
+    declared = map(Requirement, project["dependencies"] + tested)
     assert floors(ROOT / "pyproject.toml").stdout.split() == [
         f"{each.name}=={bound.version}"
         for each in declared

@@ -37,7 +37,7 @@ def shared_cascade():
 def scripted_cascade():
     """A cascade whose chat model is a `FakeUpstream`, and that upstream."""
     with fake_upstream() as upstream:
-        options = ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny")
+        options = ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny", max_sessions=32)
         with closing(load_model(options)) as model:
             yield model, upstream
 

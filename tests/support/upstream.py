@@ -69,6 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not body.get("stream"):
             return self._send_json(200, {"choices": []})
         self.server.requests.append(body)
+        self.server.session_ids.append(self.headers["X-Session-Id"])
         script = self.server.scripts.pop(0) if self.server.scripts else words("Fine.")
         if isinstance(script, int):
             return self._send_json(script, {"error": {"message": "upstream's own words"}})
@@ -109,6 +110,7 @@ class FakeUpstream(ThreadingHTTPServer):
         self.listing = None  # a `Raw` to send in place of the cards
         self.scripts = []
         self.requests = []
+        self.session_ids = []
         self.authorization = None
         self.hung_up = threading.Event()
 

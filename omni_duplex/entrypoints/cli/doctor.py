@@ -16,6 +16,7 @@ _EXTRAS = {
     "cascade": "the default model's voice",
     "bench": "plots and word error rates",
     "vllm": "a large cascade LLM on NVIDIA",
+    "otel": "exporting spans and metrics",
     "ray": "many cards on Ray Serve",
 }
 

@@ -32,10 +32,11 @@ def _run(arguments: Namespace) -> int:
     from omni_duplex.entrypoints.guards import Access
     from omni_duplex.entrypoints.server import Server, answering_not_ready, listen
     from omni_duplex.entrypoints.service import Service
+    from omni_duplex.entrypoints.telemetry.logs import configure_logging
+    from omni_duplex.entrypoints.telemetry.otlp import exporting
 
     deployment = deployment_of(arguments)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("omni_duplex").setLevel(deployment.log_level.upper())
+    configure_logging(deployment.log_level, deployment.log_format)
     # Until the server runs, SIGTERM unwinds the load, which ends the model's child processes.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if sys.platform == "linux":
@@ -52,7 +53,7 @@ def _run(arguments: Namespace) -> int:
         logger.info("Loading %s", deployment.model)
         with answering_not_ready(listener):
             model = load_model(deployment.model_options)
-        with closing(model):
+        with closing(model), exporting():
             access = Access(deployment.api_key, deployment.allowed_origins)
             ice = deployment.ice_options(str(address))
             server = Server(Service(model, deployment.limits), access, ice)

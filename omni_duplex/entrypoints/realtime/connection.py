@@ -14,7 +14,6 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from omni_duplex.core.errors import Exhausted, Refused
-from omni_duplex.core.items import new_id
 from omni_duplex.core.model import Conversation
 from omni_duplex.core.outputs import Ending
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
@@ -71,7 +70,7 @@ class Connection:
         translator: Translator,
         slot: ExitStack,
     ) -> None:
-        self.id = new_id("sess")
+        self.id = config.session_id
         self.transport = transport
         self.key_name = config.caller.key_name
         self.close_reason: CloseReason | None = None
@@ -232,6 +231,7 @@ class Connection:
             while self.translation.playout.buffered_samples > _MAX_PLAYOUT_S * OUTPUT_RATE_HZ:  # noqa: ASYNC110
                 await asyncio.sleep(_WATCH_INTERVAL_S)
             output = await self._conversation.next_output()
+            self.translation.turns.note_output(output)
             self.translation.tell(self._session.observe(output))
 
     async def _play(self) -> None:

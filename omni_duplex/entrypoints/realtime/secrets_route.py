@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.items import new_id
 from omni_duplex.core.schema import Schema
 from omni_duplex.entrypoints.access import caller_of
 from omni_duplex.entrypoints.client_secrets import make_secret
@@ -54,7 +53,7 @@ def router(service: Service) -> APIRouter:
         return ClientSecret(
             value=make_secret(caller_of(request).signing_key, asked.session, expires_at_s),
             expires_at=expires_at_s,
-            session=session_object(new_id("sess"), config),
+            session=session_object(config.session_id, config),
         )
 
     return routes

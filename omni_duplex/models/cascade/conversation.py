@@ -65,7 +65,7 @@ class CascadeConversation(BaseConversation):
     async def generate(self, request: ResponseRequest, ticket: Ticket) -> Ended:
         if request.to_read:
             reply = self._reply(request, request.items, ticket)
-            return await reply.deliver(_pieces_of(request.to_read.text))
+            return await reply.deliver(_pieces_of(request.to_read.text), is_generated=False)
         if not (question := await self._question(request)):
             return Ended(request.response_id)
         reply = self._reply(request, question.items, ticket)

@@ -19,11 +19,12 @@ from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.schema import Schema
 from omni_duplex.core.settings import Instructions, ReadAloud, Settings
 from omni_duplex.models import registry
+from omni_duplex.models.cascade.capacity import measure_sessions
 from omni_duplex.models.cascade.chat import ChatModel
 from omni_duplex.models.cascade.child import SupervisedChild
 from omni_duplex.models.cascade.conversation import CascadeConversation
 from omni_duplex.models.cascade.language import LanguageIdentifier
-from omni_duplex.models.cascade.local_chat import LocalChatModel
+from omni_duplex.models.cascade.local_chat import ACCELERATOR_SESSIONS, CPU_SESSIONS, LocalChatModel
 from omni_duplex.models.cascade.options import CascadeLoadOptions, SessionOptions
 from omni_duplex.models.cascade.remote_chat import RemoteChatModel, Upstream
 from omni_duplex.models.options import ModelOptions
@@ -32,6 +33,8 @@ from omni_duplex.runtime.input_pipeline import InputConfig
 from omni_duplex.runtime.resources import Resources
 
 logger = logging.getLogger(__name__)
+
+_MEASURED_BATCH = 8  # on a card, where turns share batches
 
 
 class Cascade:
@@ -62,6 +65,9 @@ class Cascade:
         resources.cache_gauges.append(lambda: chat_model.cache_used_ratio)
         with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
             thread.submit(asyncio.run, self._warm_up()).result()
+            if isinstance(chat_model, RemoteChatModel) and not options.max_sessions:
+                sizing = _sessions_that_fit(options, resources, stt, tts)
+                chat_model.max_sessions = thread.submit(asyncio.run, sizing).result()
         self.capabilities = Capabilities(calls_tools=chat_model.calls_tools)
         if not chat_model.calls_tools:
             logger.warning(
@@ -111,6 +117,15 @@ class Cascade:
             await anext(chunks)
 
 
+async def _sessions_that_fit(
+    options: ModelOptions, resources: Resources, stt: SpeechToText, tts: TextToSpeech
+) -> int:
+    on_cpu = resources.platform is None or resources.platform.device.type == "cpu"
+    if options.load_format == "dummy":  # random weights stop at random, so their times say nothing
+        return CPU_SESSIONS if on_cpu else ACCELERATOR_SESSIONS
+    return await measure_sessions(stt, tts, 1 if on_cpu else _MEASURED_BATCH)
+
+
 def _load_chat_model(options: ModelOptions, resources: Resources) -> ChatModel:
     own = CascadeLoadOptions.of(options)
     if not own.llm_url:
@@ -118,4 +133,8 @@ def _load_chat_model(options: ModelOptions, resources: Resources) -> ChatModel:
     upstream = Upstream(own.llm_url, own.llm_api_key)
     if own.llm_command:
         resources.on_close(SupervisedChild(own.llm_command, upstream.answers).close)
-    return RemoteChatModel(upstream, options)
+    remote = RemoteChatModel(upstream, options)
+    resources.upstream_health = remote.monitor.health
+    resources.on_close(remote.monitor.close)
+    remote.monitor.start()
+    return remote

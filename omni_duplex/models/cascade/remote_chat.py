@@ -14,11 +14,14 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from omni_duplex.core.errors import ResponseFailed, SetupError
 from omni_duplex.core.settings import Settings, Tool
+from omni_duplex.core.upstream import Outcome
+from omni_duplex.models.cascade.capacity import MAX_SESSIONS
 from omni_duplex.models.cascade.chat import NextTicket, Piece, Question, without_surrogates
 from omni_duplex.models.cascade.completion import Completion
 from omni_duplex.models.cascade.http_body import BodyDecoder, read_events, read_slices
 from omni_duplex.models.cascade.options import CascadeLoadOptions, template_variables
 from omni_duplex.models.cascade.prompt import Json, Prompt, Window, map_strings
+from omni_duplex.models.cascade.upstream_monitor import UpstreamMonitor
 from omni_duplex.models.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -29,7 +32,7 @@ USAGE_TIMEOUT_S = 2.0  # from the finish reason to `[DONE]`
 BODY_END_TIMEOUT_S = 0.05  # from `[DONE]` to the body's end
 WARM_UP_TIMEOUT_S = 300.0
 DEFAULT_MAX_CONTEXT = 8192
-DEFAULT_MAX_SESSIONS = 32
+SESSION_HEADER = "X-Session-Id"
 MAX_ERROR_BYTES = 64 << 10
 MAX_START_UP_BYTES = 8 << 20  # a gateway lists thousands of models
 BYTES_PER_TOKEN = 3  # the upstream's tokenizer is unknown, so err towards too many tokens
@@ -96,7 +99,10 @@ class RemoteChatModel:
     def __init__(self, upstream: Upstream, options: ModelOptions) -> None:
         """Find the model, warm it up and learn whether it takes tools."""
         self.upstream = upstream
-        self.max_sessions = options.max_sessions or DEFAULT_MAX_SESSIONS
+        self.max_sessions = (
+            options.max_sessions or MAX_SESSIONS
+        )  # the cascade may lower the default
+        self.monitor = UpstreamMonitor(upstream.address, upstream.answers)
         self.cache_used_ratio: dict[str, float] = {}
         timeout = httpx.Timeout(WARM_UP_TIMEOUT_S, connect=CONNECT_TIMEOUT_S)
         try:
@@ -178,6 +184,10 @@ def _reason(reply: httpx.Response) -> str:
         return reply.reason_phrase
 
 
+class _BadRequest(ResponseFailed):
+    """The upstream works, and found fault with one session's request."""
+
+
 class RemoteChat:
     def __init__(self, model: RemoteChatModel) -> None:
         self._model = model
@@ -197,7 +207,22 @@ class RemoteChat:
     ) -> AsyncGenerator[Piece, None]:
         prompt = await self._window.advance(question)
         body = self._body(prompt, question.settings)
-        request = self._client.build_request("POST", "chat/completions", json=body)
+        session_id = question.settings.session_id
+        headers = {SESSION_HEADER: session_id} if session_id else {}
+        request = self._client.build_request("POST", "chat/completions", json=body, headers=headers)
+        outcome: Outcome = "cancelled"
+        try:
+            async with aclosing(self._stream(request)) as pieces:
+                async for piece in pieces:
+                    yield piece
+            outcome = "completed"
+        except ResponseFailed as failure:
+            outcome = "refused" if isinstance(failure, _BadRequest) else "failed"
+            raise
+        finally:
+            self._model.monitor.count(outcome)
+
+    async def _stream(self, request: httpx.Request) -> AsyncGenerator[Piece, None]:
         try:
             async with asyncio.timeout(TOKEN_TIMEOUT_S):
                 reply = await self._client.send(request, stream=True)
@@ -258,7 +283,7 @@ class RemoteChat:
         logger.warning("%s answered: %s", self._model.upstream.address, _reason(reply))
         # Only a complaint about the request is the client's business.
         about_request = reply.status_code == httpx.codes.BAD_REQUEST
-        return ResponseFailed(
+        return (_BadRequest if about_request else ResponseFailed)(
             f"The language model's server answered {reply.status_code}: "
             + (_reason(reply) if about_request else reply.reason_phrase)
         )

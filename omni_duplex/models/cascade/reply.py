@@ -10,7 +10,7 @@ from contextlib import aclosing
 from omni_duplex.core.errors import Refused, SpeechCutShort
 from omni_duplex.core.items import Span
 from omni_duplex.core.model import SpeechRequest, TextToSpeech, WordTiming
-from omni_duplex.core.outputs import Audio, CallArguments, Ended, Ending, Text
+from omni_duplex.core.outputs import Audio, CallArguments, Ended, Ending, FirstToken, Text
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
 from omni_duplex.core.phrasing import Haste, Phrases
 from omni_duplex.core.playback import PlaybackClock
@@ -74,10 +74,15 @@ class Reply:
             return self._ticket
         return self._ticket.until(self._playback.dry_s - WORDS_LEAD_S)
 
-    async def deliver(self, pieces: AsyncGenerator[Piece, None]) -> Ended:
-        finish = Finish()
+    async def deliver(
+        self, pieces: AsyncGenerator[Piece, None], is_generated: bool = True
+    ) -> Ended:
+        finish, awaits_token = Finish(), is_generated
         async with aclosing(pieces):
             async for piece in pieces:
+                if awaits_token and not isinstance(piece, Finish):
+                    awaits_token = False
+                    await self._outputs.put(FirstToken(self._id))
                 match piece:
                     case str():
                         await self._write(piece)

@@ -39,7 +39,9 @@ def upstream():
 @pytest.fixture(scope="module")
 def scripted(upstream):
     """A cascade whose chat model is `upstream`, for tests that need to know its words."""
-    model = load_model(ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny"))
+    model = load_model(
+        ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny", max_sessions=32)
+    )
     with serve(model) as served:
         yield served
     model.close()

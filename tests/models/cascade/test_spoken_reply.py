@@ -22,7 +22,9 @@ def upstream():
 
 @pytest.fixture(scope="module")
 def served(upstream):
-    model = load_model(ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny"))
+    model = load_model(
+        ModelOptions(llm_url=upstream.url, stt="openai/whisper-tiny", max_sessions=32)
+    )
     with serve(model) as served:
         yield served
     model.close()

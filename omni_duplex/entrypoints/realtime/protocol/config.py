@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from omni_duplex.core import settings as core
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.items import MAX_CHARACTERS
+from omni_duplex.core.items import MAX_CHARACTERS, new_id
 from omni_duplex.core.model import Capabilities, Conversations
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.core.priority import Priority, Ticket
@@ -60,6 +60,7 @@ class Config:
     bound: Mapping[str, Any] = field(default_factory=dict)  # options that a client secret has set
     overruled: tuple[str, ...] = ()  # where the last change tried to set one of those
     unread: tuple[str, ...] = ()  # the fields of the last update that mean nothing here
+    session_id: str = field(default_factory=lambda: new_id("sess"))
 
     @classmethod
     def default(
@@ -230,6 +231,7 @@ class Config:
             ),
             max_lead_s=_MAX_LEAD_S if self.is_paced else None,
             model_options=self.model_options,
+            session_id=self.session_id,
         )
 
     def _bound_to(self, caller: Caller) -> "Config":

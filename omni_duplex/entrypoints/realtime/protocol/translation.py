@@ -19,6 +19,7 @@ from omni_duplex.entrypoints.realtime.protocol.audio import AudioDecoder
 from omni_duplex.entrypoints.realtime.protocol.config import Config
 from omni_duplex.entrypoints.realtime.protocol.objects import STATUS_BY_ENDING, Json
 from omni_duplex.entrypoints.realtime.transports.base import CloseReason, Links, Transport
+from omni_duplex.entrypoints.telemetry.turn_timer import TurnTimer
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Translation(ABC):
         frame_s = config.facet.frame_s
         self.playout = Playout(_DELAY_FRAMES * (frame_s or 0))  # stays empty unless it is paced
         self.last_played_s = time.monotonic()
+        self.turns = TurnTimer(session_id, config.service.metrics.turns.report)
         self._session_id = session_id
         self._session = session
         self._send = links.send_event
@@ -87,6 +89,7 @@ class Translation(ABC):
     def tell(self, told: Sequence[events.Event], config: Config | None = None) -> None:
         """`config` is what a response that begins among these events runs with."""
         self._count(told)
+        self.turns.note_events(told)
         if self.config.is_paced:
             self.playout.add(told)
         self._report(told, config or self.config)

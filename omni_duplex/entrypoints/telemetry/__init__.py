@@ -1,0 +1,1 @@
+"""What an operator sees of the work: logs, request ids, and the times of each turn."""
