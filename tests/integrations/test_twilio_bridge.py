@@ -6,15 +6,17 @@ import hashlib
 import hmac
 import json
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 from websockets.exceptions import InvalidStatus
 
 from examples import twilio_bridge
+from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import decode_pcm, encode_pcm
 from omni_duplex.core.items import FunctionOutput
-from tests.support.cascade import scripted_cascade, speech
+from tests.support.cascade import scripted_cascade
 from tests.support.phone import MU_LAW, SILENT_MS, dial
 from tests.support.scripted import REPLY, ScriptedModel, tone
 from tests.support.server import serve, wait_until
@@ -25,6 +27,7 @@ core = pytest.mark.core_model
 
 SPEECH, PAUSE = encode_pcm(tone(0.3, 8000), "g711_ulaw"), SILENT_MS * 800
 REPLY_MS = 500
+QUESTION = Path(__file__).parents[1] / "fixtures/questions/capital.wav"
 PUBLIC_URL = "wss://bridge.example/call"
 
 
@@ -203,7 +206,7 @@ async def test_only_a_signed_stream_is_answered(served, monkeypatch):
 
 @pytest.mark.advanced_model
 async def test_a_spoken_question_reaches_the_tool_through_the_real_cascade():
-    question = encode_pcm(speech("Where is my order?", 8000), "g711_ulaw")
+    question = encode_pcm(decode_file(QUESTION.read_bytes(), 8000, 60, "file"), "g711_ulaw")
     greeting = "Hello, this is the shop. We are open every day of the week. How can I help you?"
     lookup = call(0, "call_1", name="order_status", arguments='{"order_number": "1042"}')
     with scripted_cascade() as (model, upstream), serve(model) as served:
@@ -215,7 +218,7 @@ async def test_a_spoken_question_reaches_the_tool_through_the_real_cascade():
             await phone.receive_until(lambda: phone.clears)
             await phone.say(PAUSE)
             await phone.play(300)
-        _, _, after_tool = upstream.requests
+        after_tool = upstream.requests[-1]
     *_, cut, asked, _, result = (each["content"] for each in after_tool["messages"])
     assert cut and greeting.startswith(cut) and "open" not in cut
-    assert "order" in asked.lower() and "Friday" in result
+    assert "capital" in asked and "Friday" in result

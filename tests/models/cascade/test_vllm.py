@@ -55,7 +55,9 @@ def served(port, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (LOOPBACK_ONLY | ON_A_CPU).items():
             patch.setenv(name, value)
-        model = load_model(ModelOptions(llm_url=f"http://127.0.0.1:{port}", llm_command=command))
+        model = load_model(
+            ModelOptions(llm_url=f"http://127.0.0.1:{port}", llm_command=command, max_sessions=32)
+        )
     try:
         with serve(model) as served:
             yield served
