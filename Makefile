@@ -12,6 +12,7 @@ VLLM_VENV := $(VENV)-vllm
 FRAMEWORKS_VENV := $(VENV)-frameworks
 RAY_VENV := $(VENV)-ray
 FLOORS_VENV := $(VENV)-floors
+BROWSER_EXAMPLE := examples/browser
 # Most of these packages' modules are never imported, so compiling them all is wasted time.
 PIP_INSTALL := -m pip install --no-compile
 SELECT := -m '$(LEVEL) and cpu' --run-level=$(LEVEL)
@@ -55,11 +56,11 @@ test-ascend: $(ASCEND_VENV)/.test
 		tests/platforms/npu $(SELECT) --junitxml=reports/ascend-schemas.xml \
 		-W 'ignore:invalid escape sequence' $(ARGS)
 
-# Needs `chromium` on the PATH.
+# Needs `chromium`, `node` and `npm` on the PATH.
 test-nightly: export VLLM_TARGET_DEVICE := cpu
 test-nightly: export OMNI_DUPLEX_VLLM ?= \
 	$(abspath $(VLLM_VENV))/bin/python -m vllm.entrypoints.openai.api_server --model
-test-nightly: $(VENV)/.nightly $(VLLM_VENV)/.test
+test-nightly: $(VENV)/.nightly $(VLLM_VENV)/.test $(BROWSER_EXAMPLE)/node_modules/.test
 	$(MAKE) test-cpu LEVEL=full_model
 
 test-frameworks: export OMNI_DUPLEX_FRAMEWORKS_PYTHON := $(abspath $(FRAMEWORKS_VENV))/bin/python
@@ -96,6 +97,11 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 
 $(VENV)/.nightly: $(VENV)/.test
 	$(BIN)/python $(PIP_INSTALL) torch==$(TORCH) -e '.[browser]'
+	touch $@
+
+# The page loads only the SDK's own bundle, so one pin fixes all that runs, with no lock file.
+$(BROWSER_EXAMPLE)/node_modules/.test: $(BROWSER_EXAMPLE)/package.json
+	cd $(BROWSER_EXAMPLE) && npm install --no-package-lock --ignore-scripts --no-audit --no-fund
 	touch $@
 
 # torch-npu breaks `import torch` where CANN is missing, so it gets an environment of its own.
