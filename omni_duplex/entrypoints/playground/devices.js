@@ -3,7 +3,7 @@
 import { $ } from "./page.js";
 
 export const INPUT_RATE_HZ = 16000;
-const CHUNK_MS = 40;
+export const CHUNK_MS = 40;
 
 async function openDevice(name, constraints) {
   if (!navigator.mediaDevices) {
@@ -21,30 +21,39 @@ async function openDevice(name, constraints) {
   }
 }
 
-/** Calls `onChunk` with an Int16Array every CHUNK_MS. Returns a function that closes it. */
+/** Calls `onChunk` as `capture` does. Returns the track, and a function that closes it. */
 export async function openMicrophone(onChunk, onLost) {
   const stream = await openDevice("microphone", {
     audio: { channelCount: 1, echoCancellation: true, noiseSuppression: true, autoGainControl: true },
   });
+  const endCapture = await capture(stream, onChunk);
+  const [track] = stream.getTracks();
+  track.onended = onLost;
+  const close = () => {
+    endCapture();
+    track.stop();
+  };
+  return { track, close };
+}
+
+/** Calls `onChunk` with an Int16Array every CHUNK_MS. Returns a function that ends that. */
+export async function capture(stream, onChunk) {
   // At the device's own rate: not every browser connects a microphone to a context at another.
   const context = new AudioContext();
   await context.audioWorklet.addModule("capture-worklet.js");
   const lowPass = () => new BiquadFilterNode(context, { frequency: 0.44 * INPUT_RATE_HZ, Q: -1 });
-  const capture = new AudioWorkletNode(context, "capture", {
+  const worklet = new AudioWorkletNode(context, "capture", {
     numberOfOutputs: 0,
     channelCount: 1,
     channelCountMode: "explicit",
     processorOptions: { rateHz: INPUT_RATE_HZ, chunkSamples: (INPUT_RATE_HZ * CHUNK_MS) / 1000 },
   });
-  capture.port.onmessage = ({ data }) => onChunk(data);
+  worklet.port.onmessage = ({ data }) => onChunk(data);
   const source = context.createMediaStreamSource(stream);
-  source.connect(lowPass()).connect(lowPass()).connect(lowPass()).connect(capture);
-  const [track] = stream.getTracks();
-  track.onended = onLost;
+  source.connect(lowPass()).connect(lowPass()).connect(lowPass()).connect(worklet);
   return () => {
-    capture.port.onmessage = null;
+    worklet.port.onmessage = null;
     source.disconnect();
-    track.stop();
     context.close();
   };
 }
@@ -60,12 +69,15 @@ export async function updateCamera() {
   if (stream) await ($("camera").checked ? video.play() : updateCamera());
 }
 
-/** The current picture as base64 JPEG, or null while the camera is off. */
-export function cameraFrame() {
+/** The current picture as base64 JPEG, scaled down to fit `maxBytes`, or null while the camera is off. */
+export function cameraFrame(maxBytes = Infinity) {
   const video = $("preview");
-  if (!video.srcObject || !video.videoWidth) return null;
-  const size = { width: video.videoWidth, height: video.videoHeight };
-  const canvas = Object.assign(document.createElement("canvas"), size);
-  canvas.getContext("2d").drawImage(video, 0, 0);
-  return canvas.toDataURL("image/jpeg", 0.7).split(",")[1];
+  if (!video.srcObject) return null;
+  for (let { videoWidth: width, videoHeight: height } = video; width >= 1 && height >= 1; width *= 0.8, height *= 0.8) {
+    const canvas = Object.assign(document.createElement("canvas"), { width, height });
+    canvas.getContext("2d").drawImage(video, 0, 0, width, height);
+    const frame = canvas.toDataURL("image/jpeg", 0.7).split(",")[1];
+    if (frame.length <= maxBytes) return frame;
+  }
+  return null;
 }

@@ -4,10 +4,12 @@ import { $, Entry } from "./page.js";
 
 export class Reply {
   itemId = null; // known from its first text or audio
-  audioMs = 0;
+  audioMs = 0; // this and the next, where the page plays it
   endsAtMs = 0; // by the player's clock
+  isPlayed = false; // to its end, where the server plays it
   isDone = false;
   isCut = false;
+  #isStruck = false;
   #entry = null;
   #spans = []; // {startMs, text}: text comes just before the audio that speaks it
 
@@ -33,10 +35,13 @@ export class Reply {
     if (!this.#spans.some(({ text }) => text.trim())) this.entry.append("(no words)");
   }
 
-  /** Strikes out what is unplayed at `nowMs`, taking speech to be evenly paced. Returns the time played. */
-  cut(nowMs) {
+  cut() {
     this.isCut = true;
-    const playedMs = Math.max(0, Math.floor(this.audioMs - Math.max(0, this.endsAtMs - nowMs)));
+    this.#entry?.note("interrupted");
+  }
+
+  /** Strikes out what comes after `playedMs`, taking speech to be evenly paced. */
+  keepUpTo(playedMs) {
     const heard = this.#spans.map(({ startMs, text }, index) => {
       const endMs = this.#spans[index + 1]?.startMs ?? this.audioMs;
       if (playedMs <= startMs) return "";
@@ -45,8 +50,16 @@ export class Reply {
       const words = [...new Intl.Segmenter(undefined, { granularity: "word" }).segment(text)];
       return text.slice(0, words.findLast(({ index }) => index <= length).index);
     });
-    this.#entry?.note("interrupted");
-    this.#entry?.keepOnly(heard.join(""));
-    return playedMs;
+    this.keepOnly(heard.join(""));
+  }
+
+  keepOnly(heard) {
+    this.#isStruck = true;
+    this.#entry?.keepOnly(heard);
+  }
+
+  /** The server will not say what was heard. */
+  leaveUnconfirmed() {
+    if (!this.#isStruck) this.#entry?.note("unknown how much was played");
   }
 }

@@ -5,6 +5,7 @@ import { $ } from "./page.js";
 const MAX_REFERENCE_BYTES = 2.5 * 1024 * 1024; // as base64, it fits the speech stream's config
 export const PATIENCE_MS = 8000; // for an answer that takes the server no work
 export const NOT_ANSWERING = "The server is not answering. It may be overloaded or frozen.";
+export const CONNECTION_LOST = "The connection to the server was lost.";
 
 const WORDS_BY_CODE = {
   input_audio_buffer_full: "You have spoken for longer than the server can hold. Pause, so that it can answer.",
@@ -20,14 +21,14 @@ const FIELD = /(?:\b[Tt]he )?(?:\b\w+\.)*\b(ref_audio|video_frames|instructions)
 export const key = () => $("key").value.trim();
 
 /** Fails in plain words, with the cause "key" if another key would mend it. */
-export async function getJson(path) {
+export async function request(path, options) {
   // Browsers send a socket's key as a subprotocol, which allows only these characters.
   if (!/^[\w!#$%&'*+.^`|~-]*$/.test(key())) {
     const words = "A browser cannot send an API key that has spaces or marks such as = / : in it.";
     throw new Error(words, { cause: "key" });
   }
   const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
-  const reply = await fetch(path, { headers, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(({ name }) => {
+  const reply = await fetch(path, { headers, ...options }).catch(({ name }) => {
     if (name === "TimeoutError") throw new Error(NOT_ANSWERING);
     throw new Error("The server cannot be reached. Check that it is running.");
   });
@@ -39,9 +40,13 @@ export async function getJson(path) {
   }
   if (!reply.ok) {
     const body = await reply.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `The server answered with status ${reply.status}.`);
+    throw new Error(body?.error?.message ? explain(body.error) : `The server answered with status ${reply.status}.`);
   }
-  return reply.json();
+  return reply;
+}
+
+export async function getJson(path) {
+  return (await request(path, { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
 }
 
 /** An error of the API, in the words that the page uses. */
@@ -63,7 +68,7 @@ export function fromBase64(text) {
   return Uint8Array.from(atob(text), (character) => character.charCodeAt(0)).buffer;
 }
 
-/** The chosen voice, as fields that both sockets take. */
+/** The chosen voice, as fields that a call and the speech stream both take. */
 export async function voiceFields() {
   const fields = $("voice").value ? { voice: $("voice").value } : {};
   const [clip] = $("reference").files;

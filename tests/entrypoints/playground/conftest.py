@@ -1,11 +1,11 @@
-import shutil
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
 from omni_duplex.bench.clips import wav_file
 from omni_duplex.core.pcm import silence
-from tests.entrypoints.playground.visit import Visit, expect
+from tests.entrypoints.playground.visit import Visit
+from tests.support.browser import expect, launch
 from tests.support.scripted import INPUT_RATE_HZ
 
 RECORD_PLAYBACK = """
@@ -17,23 +17,22 @@ AudioBufferSourceNode.prototype.start = function (when) {
   start.call(this, when);
 };
 """
-FLAGS = (
-    "--use-fake-device-for-media-stream",
-    "--deny-permission-prompts",
-    "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-)
 
 
 @pytest.fixture
-def swap_in(tmp_path):
+def transport():
+    """The connection that `visit` chooses, for a test to parametrize."""
+
+
+@pytest.fixture
+def visit(tmp_path, transport):
     """Opens the page. Afterwards: a screenshot, no script error and no request to another host.
 
-    The microphone is a WAV file, or silent. With `has_clock`, `page.clock` can skip time.
+    The microphone is a WAV file, silent by default; with None it says what `Visit.say` is given.
+    With `has_clock`, `page.clock` can skip time.
     """
     from playwright.sync_api import sync_playwright
 
-    chromium = shutil.which("chromium") or pytest.fail("These tests need chromium on PATH.")
     faults, pages = [], []
     quiet = tmp_path / "quiet.wav"
     quiet.write_bytes(wav_file(silence(INPUT_RATE_HZ), INPUT_RATE_HZ))
@@ -41,10 +40,8 @@ def swap_in(tmp_path):
     def open_page(
         served, microphone=quiet, permissions=("microphone", "camera"), has_clock=False, **context
     ):
-        flags = [*FLAGS, f"--use-file-for-fake-audio-capture={microphone}"]
-        browser = stack.enter_context(
-            closing(playwright.chromium.launch(executable_path=chromium, args=flags))
-        )
+        flag = f"--use-file-for-fake-audio-capture={microphone}"
+        browser = stack.enter_context(launch(playwright, flag))
         context = {"viewport": {"width": 1100, "height": 680}, **context}
         page = browser.new_page(permissions=permissions, **context)
         if has_clock:
@@ -53,11 +50,14 @@ def swap_in(tmp_path):
         page.on("pageerror", faults.append)
         page.on("request", lambda each: each.url.startswith(served.url) or faults.append(each.url))
         pages.append(page)
-        swap_in = Visit(page)
-        page.on("websocket", swap_in.watch)
+        user = Visit(page)
+        if microphone is None:
+            user.script_microphone()
         page.goto(served.url)
         expect(page.locator("#model")).not_to_have_text("Connecting…")
-        return swap_in
+        if transport:
+            page.get_by_label("Connection").select_option(label=transport)
+        return user
 
     with sync_playwright() as playwright, ExitStack() as stack:
         yield open_page

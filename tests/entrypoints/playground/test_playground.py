@@ -14,7 +14,8 @@ from omni_duplex.core.pcm import OUTPUT_RATE_HZ, silence
 from omni_duplex.models import load_model
 from omni_duplex.models.options import ModelOptions
 from tests.bench.unit_model import UnitModel
-from tests.entrypoints.playground.visit import FIXTURES, SPEECH, expect
+from tests.entrypoints.playground.visit import FIXTURES, SPEECH, TRANSPORTS
+from tests.support.browser import expect
 from tests.support.server import serve
 
 pytestmark = [pytest.mark.full_model, pytest.mark.cpu]
@@ -33,12 +34,13 @@ def minicpmo():
         yield served
 
 
-def test_a_spoken_turn_and_barge_in_on_the_cascade(cascade, swap_in, tmp_path):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_spoken_turn_and_barge_in_on_the_cascade(cascade, visit, tmp_path):
     body = {"input": "What should I pack for a weekend by the sea?", "response_format": "pcm"}
     spoken = httpx.post(f"{cascade.url}/v1/audio/speech", json=body, timeout=120, trust_env=False)
     looped = np.concatenate([silence(2 * OUTPUT_RATE_HZ), decode_pcm(spoken.content, "pcm16")])
     (tmp_path / "question.wav").write_bytes(wav_file(looped, OUTPUT_RATE_HZ))
-    user = swap_in(cascade, tmp_path / "question.wav")
+    user = visit(cascade, tmp_path / "question.wav")
     page = user.page
     expect(page.locator("#camera")).to_be_hidden()
     expect(page.locator("#reference")).to_be_hidden()
@@ -68,8 +70,8 @@ def test_a_spoken_turn_and_barge_in_on_the_cascade(cascade, swap_in, tmp_path):
     assert not user.errors
 
 
-def test_typed_text_is_spoken_before_it_ends_and_without_gaps(cascade, swap_in):
-    user = swap_in(cascade)
+def test_typed_text_is_spoken_before_it_ends_and_without_gaps(cascade, visit):
+    user = visit(cascade)
     page = user.page
     page.get_by_role("tab", name="Speak text").click()
     page.locator("#text").press_sequentially("Dr. Lee paid $3.50 for a cup of tea. And thn")
@@ -90,8 +92,12 @@ def test_typed_text_is_spoken_before_it_ends_and_without_gaps(cascade, swap_in):
     assert not user.errors
 
 
-def test_minicpmo_takes_a_voice_and_a_camera_and_speaks(minicpmo, swap_in):
-    user = swap_in(minicpmo, SPEECH, color_scheme="dark")
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_minicpmo_takes_a_voice_and_a_camera_and_speaks(minicpmo, visit, transport, monkeypatch):
+    conversations, opened = minicpmo.service.model.conversations, []
+    open_session = conversations.open
+    monkeypatch.setattr(conversations, "open", lambda s: opened.append(s) or open_session(s))
+    user = visit(minicpmo, SPEECH, color_scheme="dark")
     page = user.page
     page.get_by_label("Reference voice").set_input_files(SPEECH)
     page.get_by_label("camera frame").check()
@@ -99,20 +105,23 @@ def test_minicpmo_takes_a_voice_and_a_camera_and_speaks(minicpmo, swap_in):
     user.press("Start talking")
     user.wait_for(user.sent, "input_audio_buffer.append", having="video_frames")
     user.wait_for(user.received, "duplex.unit")
-    assert user.sent[0]["session"]["ref_audio"].startswith("data:audio/")
+    assert opened[0].voice.reference
 
     # Random weights may listen for ever, so it is asked.
     page.get_by_label("Message").fill("Say something.")
     page.keyboard.press("Enter")
     expect(page.locator("#transcript")).to_contain_text("first audio in")
-    assert page.evaluate("played.length")
+    if transport == "WebRTC":
+        user.wait_until(lambda: user.played_energy)
+    else:
+        assert page.evaluate("played.length")
     assert not user.errors
 
 
-def test_by_keyboard_on_a_phone_with_markup_as_text(swap_in):
+def test_by_keyboard_on_a_phone_with_markup_as_text(visit):
     markup = "<img src=x onerror=alert(1)> <b>bold</b> " + "long" * 30
     with serve(UnitModel()) as served:
-        page = swap_in(served, viewport={"width": 360, "height": 720}).page
+        page = visit(served, viewport={"width": 360, "height": 720}).page
         page.keyboard.press("Tab")
         page.keyboard.press("ArrowRight")
         expect(page.locator("#text")).to_be_visible()
@@ -126,18 +135,18 @@ def test_by_keyboard_on_a_phone_with_markup_as_text(swap_in):
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_a_denied_microphone_is_explained(swap_in):
+def test_a_denied_microphone_is_explained(visit):
     with serve(UnitModel()) as served:
-        user = swap_in(served, permissions=())
+        user = visit(served, permissions=())
         user.press("Start talking")
         expect(user.page.get_by_role("alert")).to_contain_text("microphone is blocked")
         expect(user.page.locator("#call")).to_have_text("Start talking")
 
 
-def test_a_key_is_asked_for_and_a_full_server_is_explained(swap_in):
+def test_a_key_is_asked_for_and_a_full_server_is_explained(visit):
     model = UnitModel(max_sessions=1)
     with serve(model, api_key="key") as served:
-        first, second = swap_in(served), swap_in(served)
+        first, second = visit(served), visit(served)
         expect(first.page.get_by_role("alert")).to_contain_text("needs an API key")
         first.page.get_by_label("API key").fill("wrong")
         first.page.keyboard.press("Enter")

@@ -10,11 +10,11 @@ from omni_duplex.core.errors import Exhausted, Refused
 from omni_duplex.entrypoints.limits import Limits
 from tests.entrypoints.playground.visit import (
     OBSTACLES,
-    expect,
     frozen,
     serve_one_user,
     turned_away,
 )
+from tests.support.browser import expect
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serve
 
@@ -24,9 +24,9 @@ LONG_SENTENCE = "On " + "a " * 240 + "end."  # plays for 24 s
 
 
 @pytest.fixture
-def speak(swap_in):
+def speak(visit):
     def open_tab(served, **options):
-        user = swap_in(served, has_clock=True, **options)
+        user = visit(served, has_clock=True, **options)
         user.open_tab("Speak text")
         return user
 

@@ -1,48 +1,25 @@
 """One user's page in headless Chromium, and the ways in which a server turns that user away."""
 
-import json
 import threading
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
-import pytest
 from websockets.sync.client import connect
 
 from omni_duplex.entrypoints.limits import Limits
+from tests.support.browser import Tab
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serve
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 SPEECH = FIXTURES / "seed-tts" / "en" / "prompt-wavs" / "forecast.wav"
-PATIENCE_MS = 120_000
+TRANSPORTS = ["WebSocket", "WebRTC"]
 PHONE = {"width": 390, "height": 720}
+LONG_REPLY = " ".join(f"w{index}" for index in range(600))  # plays for a minute
 OBSTACLES = {"full": "server is full", "down": "cannot be reached", "key": "needs an API key"}
 
 
-def expect(locator):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=PATIENCE_MS)
-    return expect(locator)
-
-
-@dataclass
-class Visit:
-    page: object
-    sent: list = field(default_factory=list)
-    received: list = field(default_factory=list)
-
-    def watch(self, socket):
-        socket.on("framesent", lambda frame: self.sent.append(json.loads(frame)))
-        socket.on(
-            "framereceived",
-            lambda frame: isinstance(frame, str) and self.received.append(json.loads(frame)),
-        )
-
-    def press(self, name):
-        self.page.get_by_role("button", name=name, exact=True).click()
-
+class Visit(Tab):
     def open_tab(self, name):
         self.page.get_by_role("tab", name=name).click()
 
@@ -50,26 +27,21 @@ class Visit:
         self.page.get_by_label("API key").fill(key)
         self.page.keyboard.press("Enter")
 
-    def wait_until(self, condition):
-        """Returns the condition's value. The page's events are delivered meanwhile."""
-        for _ in range(PATIENCE_MS // 100):
-            if value := condition():
-                return value
-            self.page.wait_for_timeout(100)
-        pytest.fail("the condition did not come true")
-
-    def wait_for(self, events, kind, having="type"):
-        return self.wait_until(
-            lambda: next((each for each in events if each["type"] == kind and having in each), None)
-        )
+    @property
+    def message(self):
+        return self.page.get_by_label("Message")
 
     @property
-    def notice(self):
-        return self.page.get_by_role("alert")
+    def words(self):
+        return self.page.locator("#transcript .words")
 
     @property
-    def errors(self):
-        return [event for event in self.received if event["type"] == "error"]
+    def state(self):
+        return self.page.locator("#state")
+
+    def send(self, text):
+        self.message.fill(text)
+        self.press("Send")
 
 
 def serve_one_user():
