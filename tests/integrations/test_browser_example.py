@@ -15,7 +15,7 @@ from tests.support.browser import Tab, expect, launch
 from tests.support.cascade import shared_cascade, speech
 from tests.support.minicpmo import tiny_model
 from tests.support.realtime import GA_EVENT, of_type
-from tests.support.scripted import INPUT_RATE_HZ, ScriptedModel
+from tests.support.scripted import INPUT_RATE_HZ, ScriptedModel, tone
 from tests.support.server import serve
 from tests.support.upstream import call, delta, fake_upstream, words
 
@@ -104,8 +104,6 @@ def visit():
 
     with sync_playwright() as playwright, ExitStack() as stack:
         yield open_page
-    for user in users:
-        print(*(each["type"] for each in user.received if not each["type"].endswith("delta")))
     assert not faults
     assert all(url.startswith("http://127.0.0.1:") for url, _ in requests)
     assert KEY not in str(requests)
@@ -139,8 +137,7 @@ def words_in(served, recording):
     return reply.raise_for_status().json()["text"]
 
 
-@pytest.mark.parametrize("cause", ["speech", "button"])
-def test_the_agent_is_interrupted_and_then_finishes_a_spoken_turn(visit, model, questions, cause):
+def test_the_agent_is_interrupted_and_then_finishes_a_spoken_turn(visit, model, questions):
     user, served = visit(model)
     start_call(user)
     assert user.received[0]["session"]["max_output_tokens"] == 100  # the secret's
@@ -148,9 +145,6 @@ def test_the_agent_is_interrupted_and_then_finishes_a_spoken_turn(visit, model, 
     user.say(questions["dragon"], INPUT_RATE_HZ)
     first_id = user.wait_for(user.received, "output_audio_buffer.started")["response_id"]
     user.wait_until(lambda: user.played_energy > 0.001)
-    if cause == "button":
-        user.press("Interrupt")
-        user.wait_for(user.received, "output_audio_buffer.cleared")
     user.say(questions["France"], INPUT_RATE_HZ)
     assert user.wait_for(user.received, "output_audio_buffer.cleared")["response_id"] == first_id
     energy = user.played_energy
@@ -177,6 +171,7 @@ def test_the_agent_is_interrupted_and_then_finishes_a_spoken_turn(visit, model, 
 def test_the_page_runs_a_tool_and_the_answer_is_heard(visit, scripted_cascade, upstream, questions):
     arguments = call(0, "call_1", name="get_time", arguments='{"timeZone": "Asia/Tokyo"}')
     upstream.scripts = [[arguments, delta("tool_calls"), "[DONE]"], words(ANSWER)]
+    upstream.requests.clear()  # of the warm-up
     user, served = visit(scripted_cascade)
     start_call(user)
     user.page.evaluate(RECORD)
@@ -187,10 +182,25 @@ def test_the_page_runs_a_tool_and_the_answer_is_heard(visit, scripted_cascade, u
 
     asked, answered = upstream.requests
     assert [tool["function"]["name"] for tool in asked["tools"]] == ["get_time"]
-    result = answered["messages"][-1]
-    assert (result["role"], result["tool_call_id"]) == ("tool", "call_1")
+    *_, calling, result = answered["messages"]
+    assert (result["role"], result["tool_call_id"]) == ("tool", calling["tool_calls"][0]["id"])
     assert re.fullmatch(r"\d+:\d\d:\d\d\s[AP]M GMT\+9", result["content"])
     expect(history(user)).to_contain_text(["Tokyo?", result["content"], ANSWER])
+    hang_up(user, served)
+
+
+def test_the_interrupt_button_cancels_a_reply_and_cuts_it(visit):
+    model = ScriptedModel()
+    model.reply = " ".join(["word"] * 100)
+    model.may_finish.clear()
+    user, served = visit(model)
+    start_call(user)
+    user.say(tone(0.4, INPUT_RATE_HZ), INPUT_RATE_HZ)
+    user.wait_until(lambda: user.played_energy > 0.05)
+    user.press("Interrupt")
+    assert user.wait_for(user.received, "response.done")["response"]["status"] == "cancelled"
+    played_ms = user.wait_for(user.received, "conversation.item.truncated")["audio_end_ms"]
+    expect(history(user).last).to_have_text("assistant:" + " word" * (played_ms // 100))
     hang_up(user, served)
 
 
