@@ -4,7 +4,6 @@ import { CONNECTION_LOST, PATIENCE_MS, request } from "./server.js";
 import { Watchdog } from "./watchdog.js";
 
 const CALLS = "v1/realtime/calls";
-const LAST_EVENTS_MS = 2000;
 const NO_MEDIA = "WebRTC could not connect: it needs UDP to the server, which a proxy or a forwarded port does not carry. Choose WebSocket.";
 
 export class Peer {
@@ -90,7 +89,7 @@ export class Peer {
       this.send("session.close");
       await new Promise((resolve) => {
         this.#channel.onclose = resolve;
-        setTimeout(resolve, LAST_EVENTS_MS);
+        setTimeout(resolve, PATIENCE_MS);
       });
     }
     this.#connection.close();
