@@ -14,6 +14,7 @@ from omni_duplex.platforms.torch_import import import_torch
 _NATIVE = ("numpy", "onnxruntime", "av", "soxr", "pybase64", "tokenizers")
 _EXTRAS = {
     "cascade": "the default model's voice",
+    "webrtc": "calls over WebRTC",
     "bench": "plots and word error rates",
     "vllm": "a large cascade LLM on NVIDIA",
     "otel": "exporting spans and metrics",

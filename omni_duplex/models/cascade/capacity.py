@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 TURN_INTERVAL_S, ANSWER_S = 15, 8
 # Turns queue behind each other as the load grows, and detection and sockets need time too.
 TARGET_LOAD = 0.4
+MIN_SESSIONS = 4  # as with a local chat model; it also covers a start on a busy machine
 MAX_SESSIONS = 128  # beyond it the event loop binds, which is not measured here
 _ROUNDS = 2  # the faster counts: the first may meet new shapes
 _UTTERANCE = "I would like to know when my order will arrive, please."
@@ -44,7 +45,7 @@ async def measure_sessions(
         await asyncio.gather(*(stt.transcribe(heard, Transcription(), ticket) for _ in clips))
         hearing_s = min(hearing_s, (clock() - began_s) / batch_size)
     fitting = int(TARGET_LOAD * TURN_INTERVAL_S / (hearing_s + speaking_s))
-    sessions = min(max(fitting, 1), MAX_SESSIONS)
+    sessions = min(max(fitting, MIN_SESSIONS), MAX_SESSIONS)
     logger.info(
         "A turn takes %.2f s to hear and %.2f s to speak here, so --max-sessions defaults to %d.",
         hearing_s,

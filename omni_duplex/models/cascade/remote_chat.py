@@ -99,9 +99,7 @@ class RemoteChatModel:
     def __init__(self, upstream: Upstream, options: ModelOptions) -> None:
         """Find the model, warm it up and learn whether it takes tools."""
         self.upstream = upstream
-        self.max_sessions = (
-            options.max_sessions or MAX_SESSIONS
-        )  # the cascade may lower the default
+        self.max_sessions = options.max_sessions or MAX_SESSIONS  # until the cascade has measured
         self.monitor = UpstreamMonitor(upstream.address, upstream.answers)
         self.cache_used_ratio: dict[str, float] = {}
         timeout = httpx.Timeout(WARM_UP_TIMEOUT_S, connect=CONNECT_TIMEOUT_S)

@@ -42,11 +42,11 @@ class Machine:
     [
         (Machine(0.375, 0.25), 1, 6),  # 6 s of each 15, at 0.875 s a turn
         (Machine(0.375, 0.25, first_use_s=30), 1, 6),
-        (Machine(2, 0.25), 1, 2),
-        (Machine(0.375, 1), 1, 2),
+        (Machine(0.625, 0.25), 1, 5),
+        (Machine(0.375, 0.375), 1, 5),
         (Machine(0.375, 0.25), 8, 6),
         (Machine(0.375, 0.25, batches=True), 8, 54),
-        (Machine(20, 5), 1, 1),
+        (Machine(20, 5), 1, 4),
         (Machine(0.001, 0.001), 1, MAX_SESSIONS),
     ],
 )
