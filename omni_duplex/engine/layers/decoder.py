@@ -1,7 +1,7 @@
 """The Llama and Qwen3 decoder: embeddings in, hidden states out, keys and values in pages."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -111,14 +111,21 @@ class Decoder:
         ]
         self._final_norm = weights.get("norm.weight", config.width)
 
-    def __call__(self, x: Tensor, caches: Sequence[LayerCache], plan: AttentionPlan) -> Tensor:
-        """Embeddings [T, C] to final-norm hidden states [T, C]."""
+    def __call__(
+        self,
+        x: Tensor,
+        caches: Sequence[LayerCache],
+        plan: AttentionPlan,
+        attend: Callable[[Tensor, LayerCache, AttentionPlan], Tensor] | None = None,
+    ) -> Tensor:
+        """Embeddings [T, C] to final-norm hidden states [T, C]. Attention is paged by default."""
         ops, epsilon = self.platform, self.config.epsilon
+        attend = attend or ops.paged_attention
         rotation, residual = self._rotation(plan.positions), None
         for layer, cache in zip(self._layers, caches, strict=True):
             x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, epsilon)
             queries = ops.store_qkv(layer.qkv(x), cache, plan, layer.head_norm, rotation)
-            x = layer.output(ops.paged_attention(queries, cache, plan).flatten(1))
+            x = layer.output(attend(queries, cache, plan).flatten(1))
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, epsilon)
             x = layer.down(ops.swiglu(layer.gate_up(x)))
         return ops.add_rms_norm(x, residual, self._final_norm, epsilon)[0]
