@@ -101,6 +101,7 @@ _BREAK_STRENGTH = _compile(r"""strength=["']?([a-z-]+)""")
 # Normalising is quadratic in a run of combining marks. Unicode's stream-safe form allows 30.
 _EXCESS_MARKS = _compile(r"([\p{M}\p{Grapheme_Extend}]{30})[\p{M}\p{Grapheme_Extend}]+")
 _STYLED_LETTERS = _compile(r"[\p{L}\p{M}\p{Block=Halfwidth_and_Fullwidth_Forms}]+")
+_LETTERS = _compile(r"[\p{L}\p{M}]+")
 
 
 class Segment(NamedTuple):
@@ -108,7 +109,7 @@ class Segment(NamedTuple):
     pause_s: float  # after it
 
 
-def segments(text: str) -> list[Segment]:
+def segments(text: str, *, keeps_wide_marks: bool = False) -> list[Segment]:
     """The text without its markup, cut at each <break>."""
     text = Blocks().outside(text)
     if text.count("*") == 1:
@@ -120,7 +121,8 @@ def segments(text: str) -> list[Segment]:
     )
     pieces = _BREAK.split(text)
     pauses_s = [*map(_break_s, pieces[1::2]), 0]
-    return list(map(Segment, map(_plain, pieces[::2]), pauses_s))
+    styled = _LETTERS if keeps_wide_marks else _STYLED_LETTERS
+    return list(map(Segment, (_plain(piece, styled) for piece in pieces[::2]), pauses_s))
 
 
 def without_markup(text: str) -> str:
@@ -136,11 +138,11 @@ def has_sound(text: str) -> bool:
     return any(has_speech(segment.text) or segment.pause_s for segment in segments(text))
 
 
-def _plain(text: str) -> str:
+def _plain(text: str, styled: regex.Pattern[str]) -> str:
     text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
     if not text.isascii():
         text = _EXCESS_MARKS.sub(r"\1", text)
-        text = _STYLED_LETTERS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+        text = styled.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
     return regex.sub(r"[^\S\n]+", " ", text).strip()
 
 
