@@ -108,6 +108,7 @@ class SpeechRequest:
     voice: Voice = field(default_factory=Voice)
     sampling: Sampling = field(default_factory=Sampling)
     max_new_tokens: int | None = None
+    model_options: object = None  # from the facet's `read_options`, which core never reads
 
 
 @dataclass(frozen=True)

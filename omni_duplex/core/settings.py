@@ -45,6 +45,7 @@ class Voice:
     spoken_forms: bool = True  # "$5" is "five dollars", for a voice that cannot read it itself
     # The OpenAI name that `name` stands in for, if the client left the language open.
     alias: str | None = None
+    language: str | None = None  # as the client named it, for a voice that speaks several
 
 
 @dataclass(frozen=True)
