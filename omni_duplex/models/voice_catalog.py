@@ -37,10 +37,15 @@ def _subtags(language: str) -> list[str]:
     return [_CODES.get(first, first), *rest]
 
 
+def language_code(language: str) -> str:
+    return _subtags(language)[0]
+
+
 @dataclass(frozen=True)
 class VoiceCatalog:
     languages: Mapping[str, str | None]  # by voice, the default first: BCP-47, or None if unstated
     unserved: Mapping[str, str] = field(default_factory=dict)  # start of a name -> why it is not
+    takes_any_name: bool = False  # the voice is made from the request, whatever it is called
 
     @cached_property
     def by_language(self) -> Mapping[str | None, list[str]]:
@@ -52,6 +57,7 @@ class VoiceCatalog:
 
     def choose(self, asked: Voice, language: str | None = None, param: str = "voice") -> Voice:
         """`asked` with the name of one of these voices. An unknown name is `Refused`."""
+        asked = replace(asked, name=None if self.takes_any_name else asked.name, language=language)
         name = DEFAULT_ALIAS if asked.name is None else asked.name
         if name in self.languages and asked.name:
             return asked

@@ -7,7 +7,7 @@ order asked, so that an evicted model is gone before the one that takes its memo
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,10 @@ from typing import TYPE_CHECKING
 from omni_duplex.core.errors import Exhausted, Refused, SetupError
 from omni_duplex.core.model import Capabilities, SpeechChunk, SpeechRequest, TextToSpeech
 from omni_duplex.core.priority import Ticket
+from omni_duplex.core.schema import Schema
+from omni_duplex.core.settings import Voice
 from omni_duplex.models.family import VoiceListing
+from omni_duplex.models.speech_options import read_options
 from omni_duplex.models.voice_catalog import DEFAULT_ALIAS, VoiceCatalog, catalog_of
 from omni_duplex.runtime.resources import Resources
 
@@ -52,12 +55,13 @@ class Member:
     loading: Future[TextToSpeech] | None = field(default=None, init=False)
     speaking_count: int = field(default=0, init=False)
     used_at_s: float = field(default=0, init=False)
+    resident_tts: TextToSpeech | None = field(default=None, init=False)
 
     @classmethod
     def resident(cls, model: str, tts: TextToSpeech) -> "Member":
         """A model that was loaded at the start. It stays, and takes nothing from the bound."""
         member = cls(model, VoiceListing(catalog_of(tts), tts.capabilities, 0), lambda _: tts)
-        member.loading = Future()
+        member.resident_tts, member.loading = tts, Future()
         member.loading.set_result(tts)
         return member
 
@@ -93,18 +97,17 @@ class VoiceSet:
         self._loader = ThreadPoolExecutor(1, "voice-loader")
         resources.on_close(self._close)
 
+    def read_options(self, fields: Mapping[str, object], voice: Voice) -> Schema | None:
+        """A model that loads on first use has none."""
+        member, voice = self._route(voice)
+        return read_options(member.resident_tts, fields, voice) if member.resident_tts else None
+
     async def speak(
         self, request: SpeechRequest, ticket: Ticket
     ) -> AsyncGenerator[SpeechChunk, None]:
         name = request.voice.name or self.voices[0]
-        if name not in self._owners:
-            raise self.catalog.refusal(name)
-        member, own_name = self._owners[name]
-        request = replace(request, voice=replace(request.voice, name=own_name))
-        can_clone = member.listing.capabilities.clones_voices
-        if request.voice.reference and self._cloning and not can_clone:
-            member = self._cloning
-            request = replace(request, voice=replace(request.voice, name=None))
+        member, voice = self._route(request.voice)
+        request = replace(request, voice=voice)
         member.speaking_count += 1
         try:
             tts = await self._loaded(member, name)
@@ -114,6 +117,15 @@ class VoiceSet:
         finally:
             member.speaking_count -= 1
             member.used_at_s = time.monotonic()
+
+    def _route(self, voice: Voice) -> tuple[Member, Voice]:
+        """The model that speaks in a voice, and the voice as that model knows it."""
+        if (name := voice.name or self.voices[0]) not in self._owners:
+            raise self.catalog.refusal(name)
+        member, own_name = self._owners[name]
+        if voice.reference and self._cloning and not member.listing.capabilities.clones_voices:
+            return self._cloning, replace(voice, name=None)
+        return member, replace(voice, name=own_name)
 
     async def _loaded(self, member: Member, name: str) -> TextToSpeech:
         deadline_s = time.monotonic() + _ROOM_PATIENCE_S
