@@ -32,6 +32,11 @@ CASES = {
     "kokoro": (None, {SPEAKS}, None),  # a folder that is made when it is needed
     "minicpmo": (str(TINY), {CONVERSES, SPEAKS}, pytest.mark.core_model),
     "piper": ("en_US-ljspeech-medium", {SPEAKS}, None),
+    "qwen3_tts": (
+        str(TINY.parent / "qwen3-tts-tiny/custom-voice"),
+        {SPEAKS},
+        pytest.mark.core_model,
+    ),
     "whisper": ("openai/whisper-tiny", {TRANSCRIBES}, pytest.mark.advanced_model),
     "echo": ("echo", {CONVERSES}, None),
 }

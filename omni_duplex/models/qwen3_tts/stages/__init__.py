@@ -1,0 +1,1 @@
+"""The networks as batched steps of the scheduler."""
