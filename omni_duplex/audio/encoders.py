@@ -8,6 +8,7 @@ import av
 import numpy as np
 
 from omni_duplex.audio.pcm import encode_pcm
+from omni_duplex.audio.resample import Resampler
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples
 
 FileFormat: TypeAlias = Literal["mp3", "wav", "flac", "opus", "aac", "pcm"]
@@ -45,31 +46,35 @@ class _Pipe(io.BytesIO):
 
 
 class Encoder:
-    """One file of 24 kHz mono audio.
+    """One file of mono audio at `rate_hz`, from samples at 24 kHz.
 
     A streamed file comes out as it is encoded, under a header that leaves its length open.
     Any other comes out at the end, and states its length.
     """
 
-    def __init__(self, file_format: FileFormat, *, streamed: bool) -> None:
+    def __init__(
+        self, file_format: FileFormat, *, streamed: bool, rate_hz: int = OUTPUT_RATE_HZ
+    ) -> None:
         recipe = _RECIPES[file_format]
         self._sink = _Pipe() if streamed else io.BytesIO()
         # bitexact: no random stream serial and no version tag, so equal audio gives equal bytes.
         options = {"fflags": "+bitexact", "flush_packets": "1", **recipe.options}
         self._container = av.open(self._sink, "w", recipe.container, container_options=options)
-        stream = self._container.add_stream(recipe.codec, OUTPUT_RATE_HZ, layout="mono")
+        stream = self._container.add_stream(recipe.codec, rate_hz, layout="mono")
         assert isinstance(stream, av.AudioStream)
-        stream.bit_rate = recipe.bit_rate
+        stream.bit_rate = recipe.bit_rate * rate_hz // OUTPUT_RATE_HZ
+        self._rate_hz = rate_hz
+        self._resampler = Resampler(OUTPUT_RATE_HZ, rate_hz)
         self._stream = stream
         self._sample_count = 0
         self._container.start_encoding()
 
     def process(self, samples: Samples, last: bool = False) -> bytes:
         """The bytes that are ready. `last` ends the file."""
-        if len(samples):
+        if len(samples := self._resampler.process(samples, last)):
             levels = np.frombuffer(encode_pcm(samples, "pcm16"), np.int16)
             frame = av.AudioFrame.from_ndarray(levels[None], "s16", "mono")
-            frame.sample_rate, frame.pts = OUTPUT_RATE_HZ, self._sample_count
+            frame.sample_rate, frame.pts = self._rate_hz, self._sample_count
             self._sample_count += len(samples)
             self._container.mux(self._stream.encode(frame))
         if last:

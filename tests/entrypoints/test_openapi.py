@@ -24,6 +24,7 @@ CALLS = {
         {"json": {"input": "Hi.", **fields}}
         for fields in ({}, {"response_format": "opus"}, {"stream_format": "sse"})
     ],
+    f"{SPEECH}/batch": [{"json": {"items": [{"input": "Hi."}, {"input": ""}]}}],
     TRANSCRIPTIONS: [
         {"files": UPLOAD, "data": {"response_format": each}}
         for each in ("json", "text", "verbose_json")

@@ -8,15 +8,16 @@ from pydantic import BaseModel
 from omni_duplex.audio.encoders import FileFormat, media_type
 from omni_duplex.entrypoints.openapi import v1_route
 from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.speech.batch import BatchResult, answer_batch
 from omni_duplex.entrypoints.speech.http import answer_speech
-from omni_duplex.entrypoints.speech.schemas import SpeechBody
+from omni_duplex.entrypoints.speech.schemas import BatchBody, SpeechBody
 from omni_duplex.entrypoints.speech.stream import serve_stream
 from omni_duplex.entrypoints.speech.transcriptions import Transcript, Transcriptions
 from omni_duplex.models.voice_catalog import OPENAI_VOICES, catalog_of
 
 _TEXT = {"schema": {"type": "string"}}
 _SPEECH = {
-    "description": "Audio at 24 kHz. With `stream` or the `stream_format` `sse`, the events "
+    "description": "Audio at `sample_rate`. With `stream` or the `stream_format` `sse`, the events "
     "`speech.audio.delta`, and then `speech.audio.done` or `speech.audio.error`",
     "content": {media_type(each): {} for each in get_args(FileFormat)}
     | {"text/event-stream": _TEXT},
@@ -44,6 +45,12 @@ def router(service: Service) -> APIRouter:
     async def speech(request: Request) -> Response:
         return await answer_speech(service, request)
 
+    batch = v1_route({"model": BatchResult})
+
+    @routes.post("/speech/batch", openapi_extra=_batch_body(), **batch)
+    async def speech_batch(request: Request) -> Response:
+        return await answer_batch(service, request)
+
     @routes.websocket("/speech/stream")
     async def speech_stream(socket: WebSocket) -> None:
         await serve_stream(service, socket)
@@ -63,8 +70,16 @@ def _body() -> dict[str, Any]:
     """The speech route parses its own body, so FastAPI cannot see it."""
     schema = SpeechBody.model_json_schema()
     fields = schema["properties"]
-    del fields["speaker_embedding"]  # named only to be refused
     fields["voice"]["anyOf"].append({"type": "object", "properties": {"id": {"type": "string"}}})
     fields["ref_audio"]["description"] = "A voice to clone, as a base64 `data:` URL"
-    content = {"schema": schema, "example": {"input": "Hello there.", "voice": "alloy"}}
+    return _json_body(schema, {"input": "Hello there.", "voice": "alloy"})
+
+
+def _batch_body() -> dict[str, Any]:
+    example = {"voice": "alloy", "items": [{"input": "Hello."}, {"input": "Bye.", "speed": 1.5}]}
+    return _json_body(BatchBody.model_json_schema(), example)
+
+
+def _json_body(schema: dict[str, Any], example: dict[str, Any]) -> dict[str, Any]:
+    content = {"schema": schema, "example": example}
     return {"requestBody": {"required": True, "content": {"application/json": content}}}

@@ -17,11 +17,10 @@ from omni_duplex.core.model import Model
 from omni_duplex.entrypoints.errors import error_fields, parse, speech_warnings
 from omni_duplex.entrypoints.service import Service
 from omni_duplex.entrypoints.speech.schemas import SpeechBody, decode_json
-from omni_duplex.entrypoints.speech.synthesis import Piece, synthesise
+from omni_duplex.entrypoints.speech.synthesis import Piece, synthesise, token_usage
 from omni_duplex.entrypoints.speech.tasks import client_left, first_of
 
 _DELTA_BYTES = 24_000  # some SSE readers refuse lines over 64 KiB
-_OUTPUT_TOKEN_MS = 40
 
 
 class _Delivery(Enum):
@@ -38,7 +37,9 @@ async def answer_speech(service: Service, request: Request) -> Response:
     speech = await body.request(service.model, body.input)
     delivery = _delivery(body, request, service.model)
     streamed = delivery is not _Delivery.WHOLE
-    pieces = synthesise(service, speech, body.response_format, streamed=streamed)
+    pieces = synthesise(
+        service, speech, body.response_format, streamed=streamed, rate_hz=body.sample_rate
+    )
     response = _Speech(body, delivery, pieces, body.unmet_language(service.model, speech))
     if speech.voice.reference:
         response.headers["X-Voice-Cloned"] = json.dumps(service.model.capabilities.clones_voices)
@@ -115,8 +116,7 @@ class _Speech(Response):
             await write(b"", more=False)
 
     def _done(self, last: Piece) -> bytes:
-        read, spoken = len(self._body.input), last.end_ms // _OUTPUT_TOKEN_MS
-        usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
+        usage = token_usage(self._body.input, last)
         warnings = speech_warnings(last.left_out, self._unmet_language)
         return _event(
             "speech.audio.done", usage=usage, finish_reason=last.finish_reason, **warnings

@@ -1,4 +1,4 @@
-"""What clients may say about speech. Fields that are not named here are ignored."""
+"""What clients may say about speech. Fields that are not named here go to the model's family."""
 
 import json
 from dataclasses import replace
@@ -9,8 +9,10 @@ from pydantic import (
     AliasChoices,
     BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     StrictStr,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -22,11 +24,14 @@ from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import Granularity
 from omni_duplex.core.spoken.markup import has_sound
+from omni_duplex.entrypoints.errors import invalid_field
 from omni_duplex.entrypoints.json_values import check_value_count
+from omni_duplex.models.speech_options import read_options
 from omni_duplex.models.voice_catalog import catalog_of
 from omni_duplex.runtime.decoding import decode_reference
 
 MAX_INPUT_CHARACTERS = 4096
+MAX_BATCH_ITEMS = 32
 
 
 def decode_json(data: str | bytes, too_large_code: str) -> object:
@@ -59,8 +64,17 @@ def _spoken(text: str) -> str:
 _Text = Annotated[StrictStr, BeforeValidator(_without_surrogates)]
 
 
+def flatten(fields: dict[str, Any]) -> dict[str, Any]:
+    """SDKs merge `extra_body` into the request; other clients nest it. Null means unset."""
+    if isinstance(extra := fields.get("extra_body"), dict):
+        fields = extra | fields | {"extra_body": None}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class SpeechOptions(BaseModel):
     """The fields that HTTP and the socket share."""
+
+    model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     voice: str | None = Field(
@@ -73,42 +87,43 @@ class SpeechOptions(BaseModel):
     ref_audio: str | None = None
     max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
     talker_temperature: float | None = Field(None, ge=0, le=2)
-    # To ignore these would give audio other than what was asked for.
-    sample_rate: Literal[24_000] = 24_000
-    speaker_embedding: Any = None
 
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, fields: object) -> object:
-        """SDKs merge `extra_body` into the request; other clients nest it. Null means unset."""
-        if not isinstance(fields, dict):
-            return fields
-        if isinstance(extra := fields.get("extra_body"), dict):
-            fields = extra | fields
-        return {name: value for name, value in fields.items() if value is not None}
+        return flatten(fields) if isinstance(fields, dict) else fields
 
     @field_validator("voice", mode="before")
     @classmethod
     def _voice_id(cls, voice: object) -> object:
         return voice.get("id", voice) if isinstance(voice, dict) else voice
 
-    @field_validator("speaker_embedding")
-    @classmethod
-    def _no_embedding(cls, _: object) -> None:
-        raise ValueError("no model here takes one; send the voice as ref_audio")
-
     async def request(self, model: Model, text: str = "") -> SpeechRequest:
         asked = Voice(self.voice, None, self.speed, self.spoken_forms)
         voice = catalog_of(model.text_to_speech).choose(asked, self.language)
-        clip = None
         if self.ref_audio is not None:
             clip = await decode_reference(self.ref_audio, Ticket.issue(Priority.BACKGROUND))
+            voice = replace(voice, reference=clip)
         return SpeechRequest(
             ReadAloud(text),
-            replace(voice, reference=clip),
+            voice,
             Sampling(talker_temperature=self.talker_temperature, seed=self.seed),
             self.max_new_tokens,
+            self._family_options(model, voice),
         )
+
+    def _family_options(self, model: Model, voice: Voice) -> object:
+        fields = self.model_extra or {}
+        try:
+            options = read_options(model.text_to_speech, fields, voice)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            raise invalid_field(first, first["loc"]) from None
+        # To ignore it would give another voice than the one asked for.
+        if (name := "speaker_embedding") in fields and not hasattr(options, name):
+            message = f"Invalid {name}: this voice takes none; send the voice as ref_audio."
+            raise Refused("invalid_value", message, name)
+        return options
 
     def unmet_language(self, model: Model, request: SpeechRequest) -> str | None:
         return catalog_of(model.text_to_speech).unmet_language(request.voice, self.language)
@@ -122,11 +137,27 @@ class SpeechBody(SpeechOptions):
         AfterValidator(_spoken),
     ]
     response_format: FileFormat = "mp3"
+    sample_rate: Literal[24_000, 8000] = 24_000
     stream_format: Literal["audio", "sse"] | None = None
     stream: bool | None = None
 
 
+class BatchItem(SpeechBody):
+    response_format: FileFormat = "wav"
+    stream_format: None = None
+    stream: Literal[False] = False
+
+
+class BatchBody(BaseModel):
+    """Any other field of a speech request is a default for the items."""
+
+    model_config = ConfigDict(extra="allow")
+
+    items: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_BATCH_ITEMS)
+
+
 class StreamConfig(SpeechOptions):
+    sample_rate: Literal[24_000] = 24_000
     response_format: Literal["wav", "pcm", "flac", "mp3", "opus"] = "wav"
     split_granularity: Granularity = "none"
     stream_audio: bool = False
@@ -139,6 +170,11 @@ class StreamConfig(SpeechOptions):
         if self.stream_audio and self.speed != 1:
             raise ValueError("stream_audio needs speed 1")
         return self
+
+    def without_payloads(self) -> Self:
+        """Less what may be large, and is of no use once the request is made."""
+        kept = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_construct(**kept | {"ref_audio": None})
 
 
 class InputText(BaseModel):

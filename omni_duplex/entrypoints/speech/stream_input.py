@@ -11,7 +11,7 @@ from omni_duplex.entrypoints.limits import MIB
 from omni_duplex.entrypoints.speech.schemas import InputText, StreamConfig
 
 _MAX_BYTES = 16 * MIB
-_ENTRY_BYTES = 64  # what a message counts for, beside its strings
+_ENTRY_BYTES = 64  # what a message counts for, beside its values
 
 
 class Signal(Enum):
@@ -65,17 +65,18 @@ class InputQueue:
             self.is_closed = True
         elif self._bytes >= _MAX_BYTES and not (entry is Signal.DONE and isinstance(last, str)):
             return False
-        strings: list[object] = []
+        held: list[object] = []
         match entry:
             case str():
-                strings = [entry]
+                held = [entry]
             case Refused():
-                strings = [entry.message]
+                held = [entry.message]
             case StreamConfig() if self._last_config and entry == self._last_config:
                 entry = self._last_config  # a voice that is sent with each utterance is held once
             case StreamConfig():
-                strings, self._last_config = [entry.model, entry.voice, entry.ref_audio], entry
-        size_bytes = _ENTRY_BYTES + sum(map(sys.getsizeof, strings))
+                held = [entry.model, entry.voice, entry.ref_audio, entry.model_extra]
+                self._last_config = entry
+        size_bytes = _ENTRY_BYTES + _size_bytes(held)
         self._entries.append((entry, size_bytes))
         self._bytes += size_bytes
         return True
@@ -86,3 +87,13 @@ class InputQueue:
         self.cancel_count -= entry is Signal.CANCEL
         if not self._entries:
             self._last_config = None
+
+
+def _size_bytes(values: list[object]) -> int:
+    """Of decoded JSON. The list grows while it is read, so any depth takes no stack."""
+    for value in values:
+        if isinstance(value, dict):
+            values += [*value, *value.values()]
+        elif isinstance(value, list):
+            values += value
+    return sum(map(sys.getsizeof, values))

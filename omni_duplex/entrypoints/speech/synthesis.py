@@ -17,6 +17,8 @@ from omni_duplex.entrypoints.service import Service
 
 _logger = logging.getLogger(__name__)
 
+_OUTPUT_TOKEN_MS = 40
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -27,12 +29,30 @@ class Piece:
     left_out: str = ""  # on every piece
 
 
+@dataclass
+class AudioBudget:
+    """How much more audio may wait in memory for its answer."""
+
+    left_samples: float
+
+    @classmethod
+    def of(cls, service: Service) -> "AudioBudget":
+        return cls(service.limits.max_audio_s * OUTPUT_RATE_HZ)
+
+
 async def synthesise(
-    service: Service, request: SpeechRequest, file_format: FileFormat, *, streamed: bool
+    service: Service,
+    request: SpeechRequest,
+    file_format: FileFormat,
+    *,
+    streamed: bool,
+    rate_hz: int = OUTPUT_RATE_HZ,
+    budget: AudioBudget | None = None,  # by default, a whole file has one of its own
 ) -> AsyncGenerator[Piece, None]:
     """One piece in all, unless `streamed`. Every failure is raised as `Refused`."""
     began_s, ticket = time.monotonic(), Ticket.issue(Priority.BACKGROUND)
-    encoder = Encoder(file_format, streamed=streamed)
+    encoder = Encoder(file_format, streamed=streamed, rate_hz=rate_hz)
+    budget = budget or AudioBudget.of(service)
     words: list[WordTiming] = []
     sample_count, left_out = 0, ""
     finish_reason: Literal["stop", "length"] = "stop"
@@ -53,8 +73,9 @@ async def synthesise(
                 left_out = left_out or chunk.left_out
                 if len(chunk.samples) and (data := await encode(chunk.samples)):
                     yield Piece(data, _milliseconds(sample_count), left_out=left_out)
-                if not streamed and sample_count > service.limits.max_audio_s * OUTPUT_RATE_HZ:
-                    raise SpeechCutShort  # a whole file waits in memory
+                budget.left_samples -= len(chunk.samples)
+                if not streamed and budget.left_samples < 0:
+                    raise SpeechCutShort
     except SpeechCutShort:
         finish_reason = "length"
     except Refused:
@@ -66,6 +87,11 @@ async def synthesise(
         ) from None
     data = await encode(silence(0), last=True)
     yield Piece(data, _milliseconds(sample_count), tuple(words), finish_reason, left_out)
+
+
+def token_usage(text: str, last: Piece) -> dict[str, int]:
+    read, spoken = len(text), last.end_ms // _OUTPUT_TOKEN_MS
+    return {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
 
 
 def _milliseconds(sample_count: int) -> int:

@@ -6,6 +6,7 @@ import json
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import httpx
 import numpy as np
 import openai
@@ -56,6 +57,18 @@ def test_every_format_holds_the_same_speech(piper, file_format):
         samples = decode_file(reply.content, 24_000, 10, "file")
         assert 0 <= len(samples) - len(pcm) < 2400
         assert loudness(samples).sum() == pytest.approx(loudness(pcm).sum(), rel=0.1)
+
+
+@pytest.mark.parametrize("file_format", ["mp3", "wav", "flac", "opus", "aac"])
+def test_every_format_comes_at_8_khz_too(probed, file_format):
+    for delivery in ({}, {"stream_format": "audio"}):
+        fields = {"input": "a " * 10, "response_format": file_format, "sample_rate": 8000}
+        data = post(probed, **fields | delivery).content
+        with av.open(io.BytesIO(data)) as file:  # Opus always decodes at 48 kHz
+            assert file.streams.audio[0].rate == (48_000 if file_format == "opus" else 8000)
+        samples = decode_file(data, 24_000, 10, "file")
+        assert 0 <= len(samples) - 24_000 < 7200
+        assert np.abs(samples).sum() == pytest.approx(np.abs(tone(1, 24_000)).sum(), rel=0.1)
 
 
 def test_wav_states_its_length_unless_a_stream_is_asked_for(piper):
@@ -111,6 +124,7 @@ def test_speed_shortens_the_audio(piper):
         ({"response_format": "midi"}, "response_format"),
         ({"stream_format": "morse"}, "stream_format"),
         ({"ref_audio": "voice.wav"}, "ref_audio"),
+        ({"sample_rate": 16_000}, "sample_rate"),
         ({"speaker_embedding": [0.5]}, "speaker_embedding"),
     ],
 )
