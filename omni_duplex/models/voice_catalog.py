@@ -45,7 +45,7 @@ def language_code(language: str) -> str:
 class VoiceCatalog:
     languages: Mapping[str, str | None]  # by voice, the default first: BCP-47, or None if unstated
     unserved: Mapping[str, str] = field(default_factory=dict)  # start of a name -> why it is not
-    takes_any_name: bool = False  # the voice is made from the request, whatever it is called
+    takes_any_name: bool = False  # a speech request's own fields make the voice, not its name
 
     @cached_property
     def by_language(self) -> Mapping[str | None, list[str]]:
@@ -57,7 +57,7 @@ class VoiceCatalog:
 
     def choose(self, asked: Voice, language: str | None = None, param: str = "voice") -> Voice:
         """`asked` with the name of one of these voices. An unknown name is `Refused`."""
-        asked = replace(asked, name=None if self.takes_any_name else asked.name, language=language)
+        asked = replace(asked, language=language)
         name = DEFAULT_ALIAS if asked.name is None else asked.name
         if name in self.languages and asked.name:
             return asked

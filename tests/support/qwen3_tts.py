@@ -31,6 +31,13 @@ CARDS = hardware_marks(res={"cuda": ["H100", "H800", "B200"], "npu": "A3"}, num_
 everywhere = pytest.mark.parametrize(
     "place", [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("card", marks=CARDS)]
 )
+every_run = pytest.mark.parametrize(  # with the long ones left to the merge level
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.core_model if is_short else pytest.mark.advanced_model)
+        for name, is_short in ((name, run["frames"] < 10) for name, run in RUNS.items())
+    ],
+)
 
 
 def load_tiny(checkpoint, platform="cpu", dtype="float32", only=None, **options):
@@ -84,6 +91,8 @@ async def audio(tts, **fields):
 
 
 def assert_pcm(levels, name):
+    """`levels` is an array, or 16-bit PCM."""
+    levels = np.frombuffer(levels, np.int16) if isinstance(levels, bytes) else levels
     expected = arrays(name)["pcm"].numpy()
     assert levels.shape == expected.shape
     assert np.abs(levels.astype(int) - expected).max() <= 2

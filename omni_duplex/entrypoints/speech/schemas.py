@@ -99,8 +99,9 @@ class SpeechOptions(BaseModel):
         return voice.get("id", voice) if isinstance(voice, dict) else voice
 
     async def request(self, model: Model, text: str = "") -> SpeechRequest:
-        asked = Voice(self.voice, None, self.speed, self.spoken_forms)
-        voice = catalog_of(model.text_to_speech).choose(asked, self.language)
+        catalog = catalog_of(model.text_to_speech)
+        name = None if catalog.takes_any_name else self.voice
+        voice = catalog.choose(Voice(name, None, self.speed, self.spoken_forms), self.language)
         if self.ref_audio is not None:
             clip = await decode_reference(self.ref_audio, Ticket.issue(Priority.BACKGROUND))
             voice = replace(voice, reference=clip)

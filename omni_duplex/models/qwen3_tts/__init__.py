@@ -1,5 +1,6 @@
 """Qwen3-TTS at 12 Hz: CustomVoice, VoiceDesign and Base. See docs/qwen3-tts.md."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from omni_duplex.engine import hub
 from omni_duplex.models.family import Facet, Family
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.runtime.resources import Resources
+
+logger = logging.getLogger(__name__)
 
 CODEC_FOLDER = "speech_tokenizer"
 
@@ -33,5 +36,10 @@ class Qwen3TtsFamily(Family):
             raise SetupError("Qwen3-TTS overflows in float16. Use --dtype bfloat16 or float32.")
         scheduler = resources.scheduler  # a platform that cannot be used costs no download
         tts = load_tts(self.fetch(options), scheduler, options, is_part=only is not None)
+        if only and not tts.config.model.talker_config.spk_id:
+            logger.warning(
+                "%s has no voice of its own: speech that is given none gets a new one each time.",
+                options.model,
+            )
         resources.cache_gauges.append(tts.stages.slots.used_ratios)
         return Facets(text_to_speech=tts)

@@ -15,27 +15,12 @@ from omni_duplex.models.minicpmo.nn.hift import Widths
 from omni_duplex.models.minicpmo.stages.shared import measure_costs
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.platforms.cpu import CpuPlatform
+from tests.support.listed_weights import Listed, Meta
 from tests.support.minicpmo import LAYOUT, TINY
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
 
 HIFT = "assets/token2wav/hift.pt"
-
-
-class Meta(CpuPlatform):
-    device = torch.device("meta")
-
-
-class Listed:
-    """Tensors of tensors.json, noting which are taken."""
-
-    def __init__(self):
-        self.shapes, self.taken = {}, set()
-
-    def read(self, name, shape):
-        assert list(shape) == self.shapes[name], name
-        self.taken.add(name)
-        return torch.empty(shape, device="meta")
 
 
 @pytest.fixture(scope="module")

@@ -1,26 +1,33 @@
+from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
 
 from tests.support.qwen3_tts import load_tiny
+from tests.support.server import serve
 
 
 @pytest.fixture(scope="package")
 def models():
     """Gives a tiny checkpoint, loaded once for each set of arguments."""
-    opened = []
+    with ExitStack() as stack:
+        yield cache(lambda *words, **more: stack.enter_context(closing(load_tiny(*words, **more))))
 
-    @cache
-    def load(*arguments, **options):
-        opened.append(load_tiny(*arguments, **options))
-        return opened[-1]
 
-    yield load
-    for model in opened:
-        model.close()
+@pytest.fixture(scope="package")
+def servers(models):
+    """An idle server leaves its model to tests that call it directly."""
+    with ExitStack() as stack:
+        yield cache(lambda *arguments: stack.enter_context(serve(models(*arguments))))
 
 
 @pytest.fixture
 def tiny(models, platform_name):
     """Gives a tiny checkpoint's speech, on the test's platform."""
     return lambda name, **options: models(name, platform_name, **options).text_to_speech
+
+
+@pytest.fixture
+def served(servers, platform_name):
+    """Gives a tiny checkpoint's server, on the test's platform."""
+    return lambda name: servers(name, platform_name)

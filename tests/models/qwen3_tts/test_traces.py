@@ -21,8 +21,9 @@ from tests.support.priority import background
 from tests.support.qwen3_tts import CHECKPOINTS, RUNS, arrays, assert_close, everywhere
 from tests.support.replaying import ReplayingCpu
 
-pytestmark = [pytest.mark.core_model, pytest.mark.tts]
+pytestmark = pytest.mark.tts
 
+core = pytest.mark.core_model
 CODES_AND_END = [*range(64), 166]
 
 
@@ -38,6 +39,7 @@ def record(monkeypatch, owner, name):
     return calls
 
 
+@core
 @everywhere
 @pytest.mark.parametrize("name", RUNS)
 async def test_every_tensor_of_a_run(tiny, monkeypatch, name, place):
@@ -76,12 +78,14 @@ async def replay_mixed(tts, checkpoint, monkeypatch):
     assert any(len({len(item.inputs) == 1 for item in items}) == 2 for items, _ in batches)
 
 
+@core
 @everywhere
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS)
 async def test_runs_in_a_mixed_batch(tiny, monkeypatch, checkpoint, place):
     await replay_mixed(tiny(checkpoint), checkpoint, monkeypatch)
 
 
+@core
 @pytest.mark.cpu
 async def test_runs_through_padded_graphs_with_prompts_in_parts(monkeypatch):
     monkeypatch.setattr(registry, "select_platform", lambda _, *options: ReplayingCpu(*options))
@@ -91,7 +95,7 @@ async def test_runs_through_padded_graphs_with_prompts_in_parts(monkeypatch):
 
 
 @everywhere
-@pytest.mark.parametrize("name", RUNS)
+@traces.every_run
 async def test_runs_in_any_chunk_sizes(tiny, monkeypatch, name, place):
     sizes = random.Random(name)
     monkeypatch.setattr(Pacing, "ends_chunk", lambda *_: sizes.random() < 0.4)
@@ -101,6 +105,7 @@ async def test_runs_in_any_chunk_sizes(tiny, monkeypatch, name, place):
     assert len(whole) == 1
 
 
+@core
 @everywhere
 async def test_the_codec_streams_what_one_pass_gives_far_beyond_its_window(tiny, place):
     stages, stored = tiny("custom-voice").stages, arrays("codec")
@@ -120,6 +125,7 @@ async def test_the_codec_streams_what_one_pass_gives_far_beyond_its_window(tiny,
     assert max(stages.scheduler.batches["tts_codec"]) > 1
 
 
+@core
 @everywhere
 def test_the_encoders_of_a_clip(platform_name, place):
     folder, stored = traces.TINY / "base", arrays("reference")
@@ -133,6 +139,7 @@ def test_the_encoders_of_a_clip(platform_name, place):
     assert codec(samples).tolist() == stored["codes"].tolist()
 
 
+@core
 @everywhere
 @pytest.mark.parametrize("case", ["default", "narrow"])
 async def test_draws_are_made_from_the_authors_probabilities(tiny, monkeypatch, case, place):
@@ -164,6 +171,7 @@ async def test_draws_are_made_from_the_authors_probabilities(tiny, monkeypatch, 
     assert_close(torch.stack(later_shares[:4]), stored[f"{case}.predictor_probs"], 2e-6)
 
 
+@core
 @everywhere
 async def test_bfloat16_stays_near_the_traces_when_fed_their_codes(tiny, monkeypatch, place):
     run, stored = RUNS["custom_whole"], arrays("custom_whole")
