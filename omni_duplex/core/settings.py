@@ -35,6 +35,7 @@ class ReferenceClip:
     digest: str  # of the original bytes: clips with one digest share their prepared state
     samples_16k: Samples = field(compare=False, repr=False)
     samples_24k: Samples = field(compare=False, repr=False)
+    transcript: str | None = None  # of a named voice; empty if it was uploaded without one
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Voice:
     # The OpenAI name that `name` stands in for, if the client left the language open.
     alias: str | None = None
     language: str | None = None  # as the client named it, for a voice that speaks several
+    embedding: tuple[float, ...] = field(default=(), repr=False)  # if there is no `reference`
 
 
 @dataclass(frozen=True)

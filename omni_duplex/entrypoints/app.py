@@ -56,7 +56,7 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Location", request_ids.HEADER],  # the first has a WebRTC call's id
         )

@@ -48,6 +48,12 @@ def _keys(value: object) -> object:
     return given[0] if len(given) == 1 and isinstance(given[0], str) else given
 
 
+def _not_empty(path: object) -> object:
+    if path == "":  # which would be the working directory
+        raise ValueError("Input should be a folder's path")
+    return path
+
+
 def _models(value: object) -> object:
     """One model is a string, however it was given."""
     if value is None:
@@ -136,6 +142,9 @@ class Deployment(BaseModel):
     )
     voice_memory_mb: int = Field(
         ModelOptions.voice_memory_mb, ge=1, description="memory for voices that load on first use"
+    )
+    voices_dir: Annotated[Path | None, BeforeValidator(_not_empty)] = Field(
+        None, description="folder that keeps uploaded voices; replicas may share it"
     )
     family_options: dict[str, Any] = Field(
         {}, repr=False, description="an option of the model's own family; can be repeated"

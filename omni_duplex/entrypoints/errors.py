@@ -19,6 +19,7 @@ _STATUS_BY_CODE = {
     "invalid_api_key": 401,
     "origin_not_allowed": 403,
     "model_not_found": 404,
+    "voice_not_found": 404,
     "session_not_found": 404,
     "request_timeout": 408,
     "request_too_large": 413,

@@ -100,7 +100,7 @@ class Replica:
         model = await asyncio.to_thread(load_model, deployment.model_options)
         self._telemetry = ExitStack()
         self._telemetry.enter_context(exporting())
-        self._service = Service(model, deployment.limits)
+        self._service = Service(model, deployment.limits, deployment.voices_dir)
         self._access = Access(deployment.api_key, deployment.allowed_origins)
         self._ice = deployment.ice_options("0.0.0.0")  # media goes to the replica, past the proxy
         self._exporting = asyncio.create_task(_export(self._service.metrics.registry))

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from omni_duplex.core.errors import Exhausted
@@ -11,6 +12,7 @@ from omni_duplex.core.model import Model
 from omni_duplex.entrypoints.api_keys import Caller
 from omni_duplex.entrypoints.limits import Limits
 from omni_duplex.entrypoints.metrics import Metrics
+from omni_duplex.entrypoints.named_voices import NamedVoices
 
 Work: TypeAlias = Literal[
     "session", "transcription session", "speech stream", "HTTP request", "WebRTC call"
@@ -20,8 +22,11 @@ _LAST_EVENTS_S = 2.0  # for the last events to reach clients after the drain's d
 
 
 class Service:
-    def __init__(self, model: Model, limits: Limits | None = None) -> None:
+    def __init__(
+        self, model: Model, limits: Limits | None = None, voices_dir: Path | None = None
+    ) -> None:
         self.model = model
+        self.voices = NamedVoices(model, voices_dir)
         self.limits = limits = limits or Limits()
         self.metrics = metrics = Metrics(model)
         self.draining = asyncio.Event()  # finish what is being said, then close

@@ -55,6 +55,14 @@ class VoiceCatalog:
             groups.setdefault(tag and _subtags(tag)[0], []).append(name)
         return groups
 
+    def knows(self, name: str) -> bool:
+        """Whether `choose` takes this name."""
+        return name.lower() in self._lower_names
+
+    @cached_property
+    def _lower_names(self) -> frozenset[str]:
+        return frozenset(map(str.lower, (*self.languages, DEFAULT_ALIAS, *_ALIASES)))
+
     def choose(self, asked: Voice, language: str | None = None, param: str = "voice") -> Voice:
         """`asked` with the name of one of these voices. An unknown name is `Refused`."""
         asked = replace(asked, language=language)

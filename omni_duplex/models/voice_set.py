@@ -123,7 +123,8 @@ class VoiceSet:
         if (name := voice.name or self.voices[0]) not in self._owners:
             raise self.catalog.refusal(name)
         member, own_name = self._owners[name]
-        if voice.reference and self._cloning and not member.listing.capabilities.clones_voices:
+        is_cloned = voice.reference or voice.embedding
+        if is_cloned and self._cloning and not member.listing.capabilities.clones_voices:
             return self._cloning, replace(voice, name=None)
         return member, replace(voice, name=own_name)
 

@@ -59,9 +59,9 @@ class Served:
 
 
 @contextmanager
-def serve(model, limits=None, api_key=None, allowed_origins=(), ice=None):
+def serve(model, limits=None, api_key=None, allowed_origins=(), ice=None, voices_dir=None):
     """Yield a `Served`. The server drains on exit; closing the model is left to the caller."""
-    service = Service(model, limits)
+    service = Service(model, limits, voices_dir)
     server = Server(service, Access(api_key, tuple(allowed_origins)), ice)
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 

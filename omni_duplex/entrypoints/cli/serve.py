@@ -56,7 +56,7 @@ def _run(arguments: Namespace) -> int:
         with closing(model), exporting():
             access = Access(deployment.api_key, deployment.allowed_origins)
             ice = deployment.ice_options(str(address))
-            server = Server(Service(model, deployment.limits), access, ice)
+            server = Server(Service(model, deployment.limits, deployment.voices_dir), access, ice)
             server.exits_process = True
             settle_collector()
             server.run([listener])

@@ -91,7 +91,7 @@ def router(sessions: SessionManager, ice: IceOptions) -> APIRouter:
         offer, session = await _offer_and_session(request)
         dialect, model = Dialect.of(request), request.query_params.get("model")
         only = "transcription" in (request.query_params.get("intent"), session.get("type"))
-        default = Config.default(service, dialect, model, caller_of(request), True, only)
+        default = await Config.default(service, dialect, model, caller_of(request), True, only)
         config = await default.updated(session)
         call_id, sdp = await answer(request, offer, config, ClientEvents, Permissions())
         return _SdpResponse(sdp, 201, {"Location": f"{request.url.path}/{call_id}"})
@@ -107,7 +107,9 @@ def router(sessions: SessionManager, ice: IceOptions) -> APIRouter:
             case {"transport": {"type": "sip"}}:
                 refuse_feature("SIP", "transport.type")
         call = parse(_LiveCall, body)
-        default = Config.default(service, Dialect.LIVE, None, caller_of(request), has_track=True)
+        default = await Config.default(
+            service, Dialect.LIVE, None, caller_of(request), has_track=True
+        )
         config, setup = await read_start(default, call.session)
         translator, permissions = partial(LiveEvents, setup=setup), setup.client.data_channel
         session_id, sdp = await answer(request, call.transport.sdp, config, translator, permissions)

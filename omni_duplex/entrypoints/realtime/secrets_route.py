@@ -44,7 +44,7 @@ def router(service: Service) -> APIRouter:
         """A short-lived key for a browser, which only opens sessions with these settings."""
         asked = parse(_SecretRequest, read_object(await request.body() or b"{}", "The body"))
         only = asked.session.get("type") == "transcription"
-        default = Config.default(service, Dialect.GA, None, transcribes_only=only)
+        default = await Config.default(service, Dialect.GA, None, transcribes_only=only)
         config = await default.updated(asked.session)
         if config.reference:
             message = "A client secret is too small to hold ref_audio. Send it in session.update."

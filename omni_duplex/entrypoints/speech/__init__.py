@@ -1,19 +1,18 @@
-"""The audio routes: speech over HTTP and a socket, transcription, and the list of voices."""
+"""The audio routes: speech over HTTP and a socket, transcription, and voices."""
 
 from typing import Any, get_args
 
 from fastapi import APIRouter, Request, Response, WebSocket
-from pydantic import BaseModel
 
 from omni_duplex.audio.encoders import FileFormat, media_type
 from omni_duplex.entrypoints.openapi import v1_route
 from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.speech import voices
 from omni_duplex.entrypoints.speech.batch import BatchResult, answer_batch
 from omni_duplex.entrypoints.speech.http import answer_speech
 from omni_duplex.entrypoints.speech.schemas import BatchBody, SpeechBody
 from omni_duplex.entrypoints.speech.stream import serve_stream
 from omni_duplex.entrypoints.speech.transcriptions import Transcript, Transcriptions
-from omni_duplex.models.voice_catalog import OPENAI_VOICES, catalog_of
 
 _TEXT = {"schema": {"type": "string"}}
 _SPEECH = {
@@ -27,12 +26,6 @@ _SPEECH = {
         "X-Voice-Cloned": {"description": "With `ref_audio`: `true` or `false`", **_TEXT},
     },
 }
-
-
-class Voices(BaseModel):
-    voices: list[str]
-    uploaded_voices: list[str] = []
-    languages: dict[str, str | None]  # of each of `voices`: a BCP-47 tag, if it states one
 
 
 def router(service: Service) -> APIRouter:
@@ -55,14 +48,7 @@ def router(service: Service) -> APIRouter:
     async def speech_stream(socket: WebSocket) -> None:
         await serve_stream(service, socket)
 
-    @routes.get("/voices", **v1_route())
-    async def voices() -> Voices:
-        catalog = catalog_of(service.model.text_to_speech)
-        languages = dict(catalog.languages)
-        for name in OPENAI_VOICES:
-            languages.setdefault(name, languages.get(catalog.stand_in(name) or ""))
-        return Voices(voices=list(languages), languages=languages)
-
+    routes.include_router(voices.router(service))
     return routes
 
 

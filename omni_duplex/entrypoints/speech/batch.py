@@ -89,7 +89,7 @@ class _Batch:
         if budget.left_samples < 0:
             message = f"A batch has at most {service.limits.max_audio_s:g} s of audio."
             raise Refused("audio_too_long", f"{message} Send this item again.")
-        request, rate_hz = await item.request(service.model, item.input), item.sample_rate
+        request, rate_hz = await item.request(service, item.input), item.sample_rate
         pieces = synthesise(
             service, request, item.response_format, streamed=False, rate_hz=rate_hz, budget=budget
         )

@@ -34,7 +34,7 @@ async def answer_speech(service: Service, request: Request) -> Response:
         body = parse(SpeechBody, decode_json(await request.body(), "request_too_large"))
     except ClientDisconnect:
         return Response()
-    speech = await body.request(service.model, body.input)
+    speech = await body.request(service, body.input)
     delivery = _delivery(body, request, service.model)
     streamed = delivery is not _Delivery.WHOLE
     pieces = synthesise(

@@ -12,7 +12,6 @@ from pydantic import (
     ConfigDict,
     Field,
     StrictStr,
-    ValidationError,
     field_validator,
     model_validator,
 )
@@ -24,9 +23,9 @@ from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.core.splitter import Granularity
 from omni_duplex.core.spoken.markup import has_sound
-from omni_duplex.entrypoints.errors import invalid_field
+from omni_duplex.entrypoints.family_fields import read_family_fields
 from omni_duplex.entrypoints.json_values import check_value_count
-from omni_duplex.models.speech_options import read_options
+from omni_duplex.entrypoints.service import Service
 from omni_duplex.models.voice_catalog import catalog_of
 from omni_duplex.runtime.decoding import decode_reference
 
@@ -98,33 +97,22 @@ class SpeechOptions(BaseModel):
     def _voice_id(cls, voice: object) -> object:
         return voice.get("id", voice) if isinstance(voice, dict) else voice
 
-    async def request(self, model: Model, text: str = "") -> SpeechRequest:
-        catalog = catalog_of(model.text_to_speech)
-        name = None if catalog.takes_any_name else self.voice
-        voice = catalog.choose(Voice(name, None, self.speed, self.spoken_forms), self.language)
+    async def request(self, service: Service, text: str = "") -> SpeechRequest:
+        tts, ticket = service.model.text_to_speech, Ticket.issue(Priority.BACKGROUND)
+        catalog = catalog_of(tts)
+        named = await service.voices.find(self.voice, ticket)
+        asked = named or Voice(None if catalog.takes_any_name else self.voice)
+        asked = replace(asked, speed=self.speed, spoken_forms=self.spoken_forms)
+        voice = catalog.choose(asked, self.language)
         if self.ref_audio is not None:
-            clip = await decode_reference(self.ref_audio, Ticket.issue(Priority.BACKGROUND))
-            voice = replace(voice, reference=clip)
+            voice = replace(voice, reference=await decode_reference(self.ref_audio, ticket))
         return SpeechRequest(
             ReadAloud(text),
             voice,
             Sampling(talker_temperature=self.talker_temperature, seed=self.seed),
             self.max_new_tokens,
-            self._family_options(model, voice),
+            read_family_fields(tts, self.model_extra or {}, voice),
         )
-
-    def _family_options(self, model: Model, voice: Voice) -> object:
-        fields = self.model_extra or {}
-        try:
-            options = read_options(model.text_to_speech, fields, voice)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            raise invalid_field(first, first["loc"]) from None
-        # To ignore it would give another voice than the one asked for.
-        if (name := "speaker_embedding") in fields and not hasattr(options, name):
-            message = f"Invalid {name}: this voice takes none; send the voice as ref_audio."
-            raise Refused("invalid_value", message, name)
-        return options
 
     def unmet_language(self, model: Model, request: SpeechRequest) -> str | None:
         return catalog_of(model.text_to_speech).unmet_language(request.voice, self.language)

@@ -77,7 +77,7 @@ async def _opening(service: Service, wire: Wire) -> _Configured:
 
 
 async def _configure(service: Service, config: StreamConfig) -> _Configured:
-    request = await config.request(service.model)
+    request = await config.request(service)
     unmet_language = config.unmet_language(service.model, request)
     return _Configured(config.without_payloads(), request, unmet_language)
 

@@ -48,9 +48,21 @@ class SpeechOptions(FirstCodeSampling):
 
     @classmethod
     def of(cls, request: SpeechRequest) -> Self:
-        """A caller that cannot set options, such as the cascade, has no transcript of a clip."""
-        own = request.model_options
-        return own if isinstance(own, cls) else cls(x_vector_only_mode=True)
+        """A caller that cannot set options, such as the cascade, clones with what it has."""
+        if isinstance(request.model_options, cls):
+            return request.model_options
+        clip = request.voice.reference
+        return cls(x_vector_only_mode=not (clip and clip.transcript)).filled_from(request.voice)
+
+    def filled_from(self, voice: Voice) -> Self:
+        """With what a named voice was uploaded with, where the request says nothing."""
+        clip, filled = voice.reference, dict[str, object]()
+        if clip and clip.transcript is not None:
+            filled["ref_text"] = ref_text = (self.ref_text or clip.transcript).strip()
+            filled["x_vector_only_mode"] = self.x_vector_only_mode or not ref_text
+        elif voice.embedding and not clip:
+            filled["speaker_embedding"] = self.speaker_embedding or list(voice.embedding)
+        return self.model_copy(update=filled)
 
     def check(self, voice: Voice, config: ModelConfig) -> None:
         """Refuse what this checkpoint cannot do, or cannot do without."""
@@ -76,7 +88,7 @@ class SpeechOptions(FirstCodeSampling):
             raise _invalid("instructions", "a Base model takes none")
         if self.speaker_embedding is None:
             if voice.reference is None:
-                raise _missing("ref_audio", "a Base model has no voice of its own")
+                raise _missing("ref_audio", "this is a Base model, and voice names no upload")
             if not self.x_vector_only_mode:
                 self._check_transcript(voice.reference)
         elif voice.reference:
@@ -91,7 +103,7 @@ class SpeechOptions(FirstCodeSampling):
             raise _missing("ref_text", "give the words of ref_audio, or set x_vector_only_mode")
         if len(clip.samples_24k) >= MAX_REFERENCE_S * OUTPUT_RATE_HZ:  # it was cut, its words not
             reason = f"with ref_text it must be shorter than {MAX_REFERENCE_S:g} s"
-            raise _invalid("ref_audio", f"{reason}; shorten both, or set x_vector_only_mode")
+            raise _invalid("ref_audio", f"{reason}; shorten both, or clone by x-vector only")
 
 
 def _invalid(param: str, reason: str) -> Refused:

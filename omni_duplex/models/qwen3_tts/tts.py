@@ -55,7 +55,7 @@ class Qwen3Tts:
         self.catalog = VoiceCatalog(dict.fromkeys(self.voices), takes_any_name=not speakers)
 
     def read_options(self, fields: Mapping[str, object], voice: Voice) -> SpeechOptions:
-        options = SpeechOptions.model_validate(fields)
+        options = SpeechOptions.model_validate(fields).filled_from(voice)
         options.check(voice, self.config.model)
         find_language(self.config.model, voice.language)
         if options.script and not self.capabilities.follows_scripts:

@@ -20,6 +20,7 @@ from tests.support import minicpmo as traces
 from tests.support.priority import record_priorities
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
 from tests.support.server import serve, wait_until
+from tests.support.voices import upload
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu, pytest.mark.omni]
 
@@ -35,10 +36,10 @@ QUESTION = np.concatenate([traces.speech()[:40_000], np.zeros(16_000, np.float32
 
 
 @pytest.fixture(scope="module")
-def served():
+def served(tmp_path_factory):
     model = traces.tiny_model()
     before = model.usage().cache_used_ratio
-    with serve(model) as served:
+    with serve(model, voices_dir=tmp_path_factory.mktemp("voices")) as served:
         yield served
         wait_until(lambda: model.usage().cache_used_ratio == pytest.approx(before))
 
@@ -194,6 +195,28 @@ def test_speech_follows_its_seed_and_its_voice(served):
     assert speak(seed=1) == first
     assert first not in (speak(seed=2), speak(seed=1, ref_audio=VOICE_URL))
     assert len(speak(seed=1, speed=2)) == pytest.approx(len(first) / 2, rel=0.1)
+
+
+async def test_a_named_voice_speaks_as_its_clip_does(served):
+    def speak(**fields):
+        request = {"input": "Hi.", "response_format": "pcm", "max_new_tokens": 5, "seed": 1}
+        return (
+            served.http.post("/v1/audio/speech", json=request | fields).raise_for_status().content
+        )
+
+    async def converse(**session):
+        async with duplex_client(served, **session) as client:
+            await client.say("Hi", max_output_tokens=3)
+            return audio_of(await client.until("response.done"))
+
+    clip = (traces.FIXTURES / "questions/capital.wav").read_bytes()
+    url, extra_body = f"data:audio/wav;base64,{encoded(clip)}", {"seed": 1, "auto_response": False}
+    upload(served, "Ann", clip).raise_for_status()
+    assert speak(voice="Ann") == speak(ref_audio=url) != speak()
+    named = await converse(voice="Ann", extra_body=extra_body)
+    assert named and named == await converse(extra_body=extra_body | {"ref_audio": url})
+    refused = upload(served, "Bo", speaker_embedding="[0.5]")
+    assert refused.json()["error"]["param"] == "speaker_embedding"
 
 
 async def test_concurrent_requests_each_speak_in_their_own_voice(served):

@@ -15,10 +15,16 @@ def models():
 
 
 @pytest.fixture(scope="package")
-def servers(models):
+def servers(models, tmp_path_factory):
     """An idle server leaves its model to tests that call it directly."""
     with ExitStack() as stack:
-        yield cache(lambda *arguments: stack.enter_context(serve(models(*arguments))))
+
+        @cache
+        def start(*arguments):
+            folder = tmp_path_factory.mktemp("voices")
+            return stack.enter_context(serve(models(*arguments), voices_dir=folder))
+
+        yield start
 
 
 @pytest.fixture

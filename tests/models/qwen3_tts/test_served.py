@@ -10,11 +10,20 @@ import pytest
 from omni_duplex.models import ModelOptions, load_model
 from omni_duplex.models.qwen3_tts import passages
 from tests.support import qwen3_tts as traces
-from tests.support.qwen3_tts import CLIP_URL, FRAME_SAMPLES, RUNS, arrays, every_run, everywhere
+from tests.support.qwen3_tts import (
+    CLIP_FILE,
+    CLIP_URL,
+    FRAME_SAMPLES,
+    RUNS,
+    arrays,
+    every_run,
+    everywhere,
+)
 from tests.support.realtime import audio_of, sdk_client, transcript_of
 from tests.support.server import serve
 from tests.support.speech_stream import of, stream
 from tests.support.upstream import fake_upstream, words
+from tests.support.voices import upload
 
 pytestmark = pytest.mark.tts
 
@@ -80,6 +89,24 @@ def test_an_embedding_stands_in_for_its_clip(served):
     embedding = arrays("reference")["speaker_embedding"].tolist()
     pcm = said(served("base"), **fields, speaker_embedding=embedding, max_new_tokens=None)
     traces.assert_pcm(pcm, "clone_xvector_stepwise")
+
+
+@core
+@cpu
+def test_a_named_voice_speaks_as_what_it_was_uploaded_with(served):
+    server, embedding = served("base"), arrays("reference")["speaker_embedding"].tolist()
+    ref_text = RUNS["clone_icl_short"]["request"]["ref_text"]
+    upload(server, "Ann", CLIP_FILE, ref_text=ref_text).raise_for_status()
+    fields = traces.fields_of("clone_icl_short") | {"ref_audio": None, "ref_text": None}
+    pcm = said(server, **fields, voice="Ann", max_new_tokens=None)
+    traces.assert_pcm(pcm, "clone_icl_short")
+
+    by_x_vector = np.frombuffer(said(server, speaker_embedding=embedding), np.int16)
+    for clip, more in (CLIP_FILE, {}), (None, {"speaker_embedding": json.dumps(embedding)}):
+        upload(server, "Ann", clip, **more).raise_for_status()
+        heard = np.frombuffer(said(server, voice="Ann"), np.int16)
+        np.testing.assert_allclose(heard, by_x_vector, atol=2)
+    assert "takes 32 numbers" in upload(server, "Bo", speaker_embedding="[1]").text
 
 
 @core
@@ -152,21 +179,24 @@ def test_a_long_text_is_cut_between_sentences_and_loses_nothing():
 
 @pytest.mark.advanced_model
 @everywhere
-async def test_it_is_the_cascades_voice(platform_name, place):
-    name, tts = "custom_whole", str(traces.TINY / "custom-voice")
-    fields = traces.fields_of(name)
+async def test_it_is_the_cascades_voice(platform_name, tmp_path, place):
+    """With two checkpoints, so that a named voice has to find the one that clones."""
+    tts = str(traces.TINY / "custom-voice"), str(traces.TINY / "base")
     with fake_upstream() as upstream:
         parts = {"stt": "openai/whisper-tiny", "llm_url": upstream.url, "tts": tts}
         options = ModelOptions(platform=platform_name, dtype="float32", max_sessions=2, **parts)
-        with closing(load_model(options)) as model, serve(model) as server:
-            async with sdk_client(server) as client:
-                voice = {"output": {"voice": "Vivian"}}
-                await client.update(audio=voice, extra_body={"language": "en", "seed": 1})
+        with closing(load_model(options)) as model, serve(model, voices_dir=tmp_path) as server:
+            upload(server, "Ann", CLIP_FILE, ref_text="Hi there.").raise_for_status()
+            for voice in "Vivian", "Ann":
                 upstream.scripts.append(words("Hello."))
-                await client.say("Hi")
-                events = await client.until("response.done")
-            alone = said(server, input="Hello.", voice="Vivian", language="en", max_new_tokens=None)
-            traces.assert_pcm(said(server, **fields, max_new_tokens=None), name)
-    assert transcript_of(events) == "Hello."
-    heard, expected = (np.frombuffer(each, np.int16) for each in (audio_of(events), alone))
-    np.testing.assert_allclose(heard, expected, atol=2)
+                async with sdk_client(server) as client:
+                    extra = {"language": "en", "seed": 1}
+                    await client.update(audio={"output": {"voice": voice}}, extra_body=extra)
+                    await client.say("Hi")
+                    events = await client.until("response.done")
+                assert transcript_of(events) == "Hello."
+                alone = said(server, input="Hello.", voice=voice, max_new_tokens=None, **extra)
+                heard = np.frombuffer(audio_of(events), np.int16)
+                np.testing.assert_allclose(heard, np.frombuffer(alone, np.int16), atol=2)
+            fields = traces.fields_of("custom_whole")
+            traces.assert_pcm(said(server, **fields, max_new_tokens=None), "custom_whole")

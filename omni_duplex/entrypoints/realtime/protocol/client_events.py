@@ -219,7 +219,7 @@ class ClientEvents(Translation):
     async def _create_response(self, event: Json) -> None:
         response = parse(requests.ResponseCreate, event).response
         context = parse(requests.ResponseContext, response, "response")
-        config = self.config.for_response(response)
+        config = await self.config.for_response(response)
         items = None
         if context.input is not None:
             items = tuple(

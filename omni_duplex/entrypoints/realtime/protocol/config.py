@@ -63,7 +63,7 @@ class Config:
     session_id: str = field(default_factory=lambda: new_id("sess"))
 
     @classmethod
-    def default(
+    async def default(
         cls,
         service: Service,
         dialect: Dialect,
@@ -85,7 +85,7 @@ class Config:
         )
         config = cls(service, dialect, options, Schema(), has_track=has_track)
         config = replace(config, model_options=config.facet.session_options())
-        return config._bound_to(caller) if caller else config
+        return await config._bound_to(caller) if caller else config
 
     @property
     def transcribes_only(self) -> bool:
@@ -119,7 +119,7 @@ class Config:
 
     async def updated(self, session: Mapping[str, Any]) -> "Config":
         changes = self._find(session, "session")
-        config = self._changed(changes)
+        config = await self._changed(changes)
         if self.transcribes_only and not config.transcribes_only:
             message = "A transcription session cannot become a conversation. Open another."
             raise Refused("invalid_value", message, "session.type")
@@ -140,10 +140,10 @@ class Config:
             reference=await decode_reference(data_url, ticket) if data_url else None,
         )
 
-    def for_response(self, response: Mapping[str, Any]) -> "Config":
+    async def for_response(self, response: Mapping[str, Any]) -> "Config":
         found = self._find(response, "response").items()
         names = {*RESPONSE_OVERRIDES, *self.model_places}
-        return self._changed(
+        return await self._changed(
             {name: at for name, at in found if name in names and at[1] is not None}
         )
 
@@ -207,7 +207,7 @@ class Config:
             speaks="audio" in options.modalities,
             voice=replace(
                 self.voice,
-                reference=self.reference,
+                reference=self.reference or self.voice.reference,
                 speed=options.speed,
                 spoken_forms=options.spoken_forms,
             ),
@@ -234,7 +234,7 @@ class Config:
             session_id=self.session_id,
         )
 
-    def _bound_to(self, caller: Caller) -> "Config":
+    async def _bound_to(self, caller: Caller) -> "Config":
         """A secret's settings are in the GA dialect. Those that this one lacks do not apply."""
         given = replace(self, dialect=Dialect.GA)._find(caller.bound_session or {}, "session")
         names = {*READ[self.dialect], *self.model_places} - _NEVER_BOUND
@@ -242,7 +242,7 @@ class Config:
         bound = {name: value for name, (_, value) in changes.items()}
         if "voice" in bound:
             bound["ref_audio"] = None  # which would be another voice
-        return replace(self._changed(changes), caller=caller, bound=bound)
+        return replace(await self._changed(changes), caller=caller, bound=bound)
 
     def _find(self, data: Mapping[str, Any], where: str) -> dict[str, tuple[str, Any]]:
         """Each option that `data` sets or clears, with its path and its value."""
@@ -257,7 +257,7 @@ class Config:
                 )
         return _search(data, places, where)
 
-    def _changed(self, changes: Mapping[str, tuple[str, Any]]) -> "Config":
+    async def _changed(self, changes: Mapping[str, tuple[str, Any]]) -> "Config":
         capabilities, bound = self.service.model.capabilities, self.bound
         overruled = [at for name, (at, value) in changes.items() if bound.get(name, value) != value]
         changes = {name: at for name, at in changes.items() if name not in bound}
@@ -269,7 +269,9 @@ class Config:
         config._check({name: path for name, (path, _) in changes.items()})
         if not (change := changes.get("voice") or changes.get("language")):
             return config
-        voice = self.catalog.choose(core.Voice(options.voice), options.language, change[0])
+        param, ticket = change[0], Ticket.issue(Priority.SESSION)
+        named = await self.service.voices.find(options.voice, ticket, param)
+        voice = self.catalog.choose(named or core.Voice(options.voice), options.language, param)
         return replace(config, voice=voice)
 
     def _check(self, paths: Mapping[str, str]) -> None:

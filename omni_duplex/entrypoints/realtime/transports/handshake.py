@@ -51,13 +51,15 @@ class Handshakes:
         async with self._accepted(websocket):
             dialect, caller = Dialect.of(websocket), caller_of(websocket)
             only = query.get("intent") == "transcription"
-            config = Config.default(self._service, dialect, query.get("model"), caller, False, only)
+            config = await Config.default(
+                self._service, dialect, query.get("model"), caller, False, only
+            )
             await (self._serve_first_message if waits else self._open)(websocket, config)
         return None
 
     async def serve_live(self, websocket: WebSocket) -> None:
         async with self._accepted(websocket):
-            default = Config.default(self._service, Dialect.LIVE, None, caller_of(websocket))
+            default = await Config.default(self._service, Dialect.LIVE, None, caller_of(websocket))
             event = await self._await_start(websocket)
             try:
                 config, setup = await read_start(
