@@ -102,6 +102,14 @@ class Conversation(Protocol):
         """Stop all work and give back all memory."""
 
 
+class MoreText(Protocol):
+    def take(self) -> str | None:
+        """The next short piece: empty while none waits, and None once the text has ended."""
+
+    async def wait(self) -> None:
+        """Until `take` would give a piece or None."""
+
+
 @dataclass(frozen=True)
 class SpeechRequest:
     text: ReadAloud
@@ -109,6 +117,7 @@ class SpeechRequest:
     sampling: Sampling = field(default_factory=Sampling)
     max_new_tokens: int | None = None
     model_options: object = None  # from the facet's `read_options`, which core never reads
+    more_text: MoreText | None = None  # continues `text`, if those options took `stream_text`
 
 
 @dataclass(frozen=True)

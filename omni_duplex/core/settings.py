@@ -35,7 +35,7 @@ class ReferenceClip:
     digest: str  # of the original bytes: clips with one digest share their prepared state
     samples_16k: Samples = field(compare=False, repr=False)
     samples_24k: Samples = field(compare=False, repr=False)
-    transcript: str | None = None  # of a named voice; empty if it was uploaded without one
+    transcript: str | None = field(default=None, kw_only=True)  # of a named voice; may be empty
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,13 @@ class Utterance:
         self._unsplit.clear()
         self._splitter, self.held_characters = None, 0
 
+    def take_text(self) -> str | None:
+        """In place of `step`, as `MoreText.take`."""
+        if not self._unsplit:
+            return "" if self.phase is UtterancePhase.OPEN else None
+        self.held_characters -= len(self._unsplit[0])
+        return self._unsplit.popleft()
+
     def step(self) -> list[Unit]:
         """Split a little more. Often that completes no unit, and one that is all markup is none."""
         if self._splitter is None or self.awaits_text:

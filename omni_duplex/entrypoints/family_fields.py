@@ -22,4 +22,7 @@ def read_family_fields(tts: TextToSpeech, fields: Mapping[str, object], voice: V
     if (name := "speaker_embedding") in fields and not hasattr(options, name):
         message = f"Invalid {name}: this model takes none; send the voice as ref_audio."
         raise Refused("invalid_value", message, name)
+    if fields.get(name := "stream_text") and not hasattr(options, name):
+        message = f"Invalid {name}: this voice needs whole sentences; use split_granularity."
+        raise Refused("invalid_value", message, name)
     return options

@@ -111,8 +111,11 @@ class SpeechOptions(BaseModel):
             voice,
             Sampling(talker_temperature=self.talker_temperature, seed=self.seed),
             self.max_new_tokens,
-            read_family_fields(tts, self.model_extra or {}, voice),
+            read_family_fields(tts, self._family_fields(), voice),
         )
+
+    def _family_fields(self) -> dict[str, Any]:
+        return self.model_extra or {}
 
     def unmet_language(self, model: Model, request: SpeechRequest) -> str | None:
         return catalog_of(model.text_to_speech).unmet_language(request.voice, self.language)
@@ -150,6 +153,7 @@ class StreamConfig(SpeechOptions):
     response_format: Literal["wav", "pcm", "flac", "mp3", "opus"] = "wav"
     split_granularity: Granularity = "none"
     stream_audio: bool = False
+    stream_text: bool = False
     word_timestamps: bool = False
 
     @model_validator(mode="after")
@@ -159,6 +163,15 @@ class StreamConfig(SpeechOptions):
         if self.stream_audio and self.speed != 1:
             raise ValueError("stream_audio needs speed 1")
         return self
+
+    @model_validator(mode="after")
+    def _streams_unsplit_text(self) -> Self:
+        if self.stream_text and self.split_granularity != "none":
+            raise ValueError("stream_text needs split_granularity 'none'")
+        return self
+
+    def _family_fields(self) -> dict[str, Any]:
+        return super()._family_fields() | {"stream_text": self.stream_text}
 
     def without_payloads(self) -> Self:
         """Less what may be large, and is of no use once the request is made."""

@@ -8,14 +8,16 @@ however much is queued, and the next unit is made while this one is sent.
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.model import SpeechRequest
+from omni_duplex.core.model import MoreText, SpeechRequest
 from omni_duplex.core.playback import PlaybackClock
 from omni_duplex.core.settings import ReadAloud
 from omni_duplex.core.utterance import Unit, Utterance, UtterancePhase
@@ -36,6 +38,12 @@ class _Configured:
     config: StreamConfig
     request: SpeechRequest  # without its text
     unmet_language: str | None
+
+
+@dataclass
+class _MoreText:
+    take: Callable[[], str | None]
+    wait: Callable[[], Coroutine[Any, Any, None]]
 
 
 @dataclass(eq=False)
@@ -217,22 +225,39 @@ class _Stream:
         while True:
             await self._until(lambda: self._jobs and not self._jobs[-1].is_synthesised)
             job = next(job for job in self._jobs if not job.is_synthesised)
-            await first_of(self._speak_units(job), self._until(job.is_cancelled))
+            is_stepwise = job.configured.config.stream_text
+            speaking = self._speak_stepwise(job) if is_stepwise else self._speak_units(job)
+            await first_of(speaking, self._until(job.is_cancelled))
             job.is_synthesised, self._is_speaking = True, False
             self._notify()
 
     async def _speak_units(self, job: _Job) -> None:
         while not job.utterance.is_exhausted:
-            self._is_speaking = False
-            await self._until(lambda: not job.utterance.awaits_text)
-            self._is_speaking = True
+            await self._await_text(job)
             for unit in job.utterance.step():
                 await self._speak(job, unit)
             await asyncio.sleep(0)
 
-    async def _speak(self, job: _Job, unit: Unit) -> None:
+    async def _speak_stepwise(self, job: _Job) -> None:
+        """As one unit, whose text is not known when it starts."""
+        more = _MoreText(job.utterance.take_text, partial(self._await_text, job))
+        await more.wait()
+        if opening := more.take():
+            await self._speak(job, Unit("", opening), more)
+        while more.take() is not None:  # the text of a unit that failed or was cut short
+            await more.wait()
+            await asyncio.sleep(0)
+
+    async def _await_text(self, job: _Job) -> None:
+        self._is_speaking = False
+        try:
+            await self._until(lambda: not job.utterance.awaits_text)
+        finally:
+            self._is_speaking = True
+
+    async def _speak(self, job: _Job, unit: Unit, more: MoreText | None = None) -> None:
         config = job.configured.config
-        request = replace(job.configured.request, text=ReadAloud(unit.to_read))
+        request = replace(job.configured.request, text=ReadAloud(unit.to_read), more_text=more)
         await self._queue(job, unit.written)
         pieces = synthesise(
             self._service, request, config.response_format, streamed=config.stream_audio

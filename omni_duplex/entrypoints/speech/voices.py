@@ -81,12 +81,14 @@ def router(service: Service) -> APIRouter:
             raise Refused("invalid_value", message, "speaker_embedding")
         else:
             content, facts = _read_embedding(speaker_embedding)
-        texts = {
-            "consent": consent,
-            "ref_text": ref_text,
-            "speaker_description": speaker_description,
-        }
-        record = VoiceRecord(name=name, created_at=int(time.time()), **facts | texts)
+        record = VoiceRecord(
+            name=name,
+            consent=consent,
+            created_at=int(time.time()),
+            ref_text=ref_text,
+            speaker_description=speaker_description,
+            **facts,
+        )
         await service.voices.add(record, content)
         return VoiceCreated(voice=record, id=name, name=name, created_at=record.created_at)
 

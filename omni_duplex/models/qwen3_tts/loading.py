@@ -11,12 +11,13 @@ from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.qwen3_tts import CODEC_FOLDER
 from omni_duplex.models.qwen3_tts.config import read_config
 from omni_duplex.models.qwen3_tts.networks import Networks
+from omni_duplex.models.qwen3_tts.reader import Stages
 from omni_duplex.models.qwen3_tts.slots import Slots
 from omni_duplex.models.qwen3_tts.stages.cloning import KEPT_VOICES, Cloning
 from omni_duplex.models.qwen3_tts.stages.codec import CodecStage, slot_bytes
 from omni_duplex.models.qwen3_tts.stages.talker import MAX_CONTEXT, MAX_ROWS, TalkerStage
 from omni_duplex.models.qwen3_tts.tokens import make_up_tokenizer, read_tokenizer
-from omni_duplex.models.qwen3_tts.tts import Qwen3Tts, Stages
+from omni_duplex.models.qwen3_tts.tts import Qwen3Tts
 from omni_duplex.platforms.base import Platform
 
 logger = logging.getLogger(__name__)

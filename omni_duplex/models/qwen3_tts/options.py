@@ -39,6 +39,7 @@ class SpeechOptions(FirstCodeSampling):
     x_vector_only_mode: bool = False
     speaker_embedding: list[float] | None = Field(default=None, max_length=8192)
     non_streaming_mode: bool | None = None  # all of the text is in the prompt
+    stream_text: bool = False  # the speech stream feeds the text as it arrives
     initial_codec_chunk_frames: int = Field(default=1, ge=0, le=256)  # 0 is the default too
     extra_params: FirstCodeSampling = FirstCodeSampling()  # these win
     subtalker_temperature: _Temperature | None = None
@@ -69,6 +70,8 @@ class SpeechOptions(FirstCodeSampling):
         task = _TASKS[config.tts_model_type]
         if self.task_type not in (None, task):
             raise _invalid("task_type", f"this checkpoint is a {task} model")
+        if self.stream_text and self.non_streaming_mode:
+            raise _invalid("non_streaming_mode", "it needs the whole text, which stream_text lacks")
         if task == "Base":
             self._check_cloning(voice, config.talker_config.decoder.width)
             return

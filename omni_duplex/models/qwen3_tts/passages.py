@@ -1,6 +1,7 @@
 """A text as passages of tokens that are each spoken in one go, and the pauses between them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from omni_duplex.core.splitter import TextSplitter, has_speech
 from omni_duplex.core.spoken.markup import segments
@@ -11,17 +12,28 @@ _FRAMES_PER_TOKEN = 12  # four times the usual pace
 _GRACE_FRAMES = 36
 
 
-def budget_frames(token_count: int) -> int:
-    """Speech that goes on longer than this has run away from its text."""
-    return _GRACE_FRAMES + _FRAMES_PER_TOKEN * token_count
+@dataclass
+class Passage:
+    ids: list[int]
+    is_complete: bool = True  # until then `ids` may grow
+
+    @property
+    def budget_frames(self) -> int:
+        """Speech that goes on longer than this has run away from its text."""
+        token_count = len(self.ids) if self.is_complete else MAX_PASSAGE_TOKENS
+        return _GRACE_FRAMES + _FRAMES_PER_TOKEN * token_count
+
+    def has(self, token_count: int) -> bool:
+        """Whether it is known what stands in that many places."""
+        return self.is_complete or len(self.ids) >= token_count
 
 
-def passages_and_pauses(text: str, encode: Encode) -> list[list[int] | float]:
+def passages_and_pauses(text: str, encode: Encode) -> list[Passage | float]:
     """Pauses are in seconds. The model reads digits and signs itself, so only markup is removed."""
-    parts: list[list[int] | float] = []
+    parts: list[Passage | float] = []
     for segment in segments(text, keeps_wide_marks=True):
         if has_speech(segment.text):
-            parts += _passages(segment.text, encode)
+            parts += map(Passage, _passages(segment.text, encode))
         if segment.pause_s:
             parts.append(segment.pause_s)
     return parts

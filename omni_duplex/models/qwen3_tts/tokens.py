@@ -14,6 +14,8 @@ from omni_duplex.engine.hub import require
 
 Encode: TypeAlias = Callable[[str], list[int]]
 
+WORDS = regex.compile(PRETOKENIZE_REGEX)  # the pieces of a text that no token crosses
+
 
 def read_tokenizer(folder: Path) -> Encode:
     """Qwen2's byte-level BPE. The checkpoint has no tokenizer.json."""
@@ -34,5 +36,4 @@ def read_tokenizer(folder: Path) -> Encode:
 
 def make_up_tokenizer(vocabulary: int) -> Encode:
     """For random weights: one token for each word, which is near the real count in English."""
-    words = regex.compile(PRETOKENIZE_REGEX)
-    return lambda text: [zlib.crc32(word.encode()) % vocabulary for word in words.findall(text)]
+    return lambda text: [zlib.crc32(word.encode()) % vocabulary for word in WORDS.findall(text)]

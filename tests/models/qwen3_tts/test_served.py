@@ -144,6 +144,7 @@ def test_speech_that_runs_away_ends_at_a_budget_tied_to_its_text(served, monkeyp
         ("custom-voice", {"instructions": "half \ud83d"}, "instructions"),
         ("custom-voice", {"extra_params": {"top_p": 0}}, "extra_params.top_p"),
         ("custom-voice", {"script": {"frames": 3}}, "script"),
+        ("custom-voice", {"stream_text": True, "non_streaming_mode": True}, "non_streaming_mode"),
         ("voice-design", {}, "instructions"),
         ("base", {}, "ref_audio"),
         ("base", {"ref_audio": CLIP_URL}, "ref_text"),
@@ -171,7 +172,8 @@ def test_a_long_text_is_cut_between_sentences_and_loses_nothing():
     sentence, unbroken = "This one has five words.", "a" * 400
     text = f'{sentence} **{sentence}** <break time="1s"/> {f"{sentence} " * 7}{unbroken}'
     first, pause_s, *rest = passages.passages_and_pauses(text, encode)
-    assert (bytes(first).decode(), pause_s) == (f"{sentence} {sentence}", 1)
+    assert (bytes(first.ids).decode(), pause_s) == (f"{sentence} {sentence}", 1)
+    rest = [each.ids for each in rest]
     assert bytes(rest[0]).decode() == " ".join([sentence] * 6)
     assert max(map(len, rest)) <= passages.MAX_PASSAGE_TOKENS
     assert b"".join(map(bytes, rest[1:])).decode() == f"{sentence} {unbroken}"

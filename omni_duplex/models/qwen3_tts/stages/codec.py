@@ -137,7 +137,7 @@ class CodecStage(Stage[CodecRequest, Samples]):
         slots, positions = np.array(places, np.int32).reshape(-1, 2).T
         count, window = len(places), self._attention.reach + 1
         codes = np.zeros((padded, GROUPS), np.int32)
-        codes[:count].flat = [code for item in items for frame in item.frames for code in frame]
+        codes[:count] = np.reshape([frame for item in items for frame in item.frames], (-1, GROUPS))
         # To attention each frame is a sequence of its own, whose pages are its window.
         metadata = BatchMetadata.empty(BatchShape(padded, padded, 1, window), causal=False)
         metadata.query_starts[:] = np.arange(padded + 1).clip(max=count)

@@ -3,8 +3,8 @@
 Prompts and single steps share a batch. The host reads the codes once, at the end.
 """
 
-from collections.abc import AsyncGenerator, Callable, Sequence
-from itertools import chain, count, repeat
+from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.models.qwen3_tts.config import GROUPS
 from omni_duplex.models.qwen3_tts.nn.predictor import Predictor
 from omni_duplex.models.qwen3_tts.nn.talker import Talker
-from omni_duplex.models.qwen3_tts.prompt import Frame, Prompt, TalkerInput
+from omni_duplex.models.qwen3_tts.prompt import Frame, TalkerInput
 from omni_duplex.models.qwen3_tts.sampling import FrameSampling
 from omni_duplex.models.qwen3_tts.slots import Slot
 from omni_duplex.platforms.operands import AttentionPlan
@@ -62,26 +62,15 @@ class TalkerStage(Stage[TalkerRequest, Frame]):
         # By slot, the first codes that have been drawn. The last row is for padding.
         self._drawn = self._is_end.new_zeros(slot_count + 1, config.vocab_size)
 
-    async def draw_frames(
-        self,
-        scheduler: Scheduler,
-        slot: Slot,
-        prompt: Prompt,
-        settings: FrameSampling,
-        ticket: Callable[[], Ticket],
-    ) -> AsyncGenerator[Frame, None]:
-        """Without end: the caller stops at the end code, and before `slot` is full."""
-        inputs, cached_len = prompt.inputs, 0
-        text_ids = chain(prompt.queued_text_ids, repeat(prompt.pad_id))
-        for index in count():
-            # A long prompt goes in parts, and only the last one's draw counts.
-            for start in range(0, len(inputs), self._max_tokens):
-                part = inputs[start : start + self._max_tokens]
-                request = TalkerRequest(slot, cached_len, part, index, settings)
-                frame = await scheduler.submit(self, request, ticket())
-                cached_len += len(part)
-            yield frame
-            inputs = [TalkerInput(next(text_ids), frame)]
+    async def draw_frame(
+        self, scheduler: Scheduler, request: TalkerRequest, ticket: Ticket
+    ) -> Frame:
+        """A long prompt goes in parts, and only the last one's draw counts."""
+        for start in range(0, len(request.inputs), self._max_tokens):
+            inputs = request.inputs[start : start + self._max_tokens]
+            part = request._replace(cached_len=request.cached_len + start, inputs=inputs)
+            frame = await scheduler.submit(self, part, ticket)
+        return frame
 
     def fits(self, batch: Sequence[TalkerRequest], item: TalkerRequest) -> bool:
         """Only prompts are counted: the buckets leave room for a step in every row."""
