@@ -7,18 +7,21 @@ import pytest
 
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serve
+from tests.support.voices import VOICES
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 SPEECH, TRANSCRIPTIONS = "/v1/audio/speech", "/v1/audio/transcriptions"
 KEY = {"Authorization": "Bearer key"}
 UPLOAD = {"file": (Path(__file__).parents[1] / "fixtures/questions/capital.wav").read_bytes()}
+SAMPLE, NAMED = {"audio_sample": UPLOAD["file"]}, {"name": "scripted", "consent": "yes"}
 CALLS = {
     "/health": [{}],
     "/metrics": [{}],
     "/v1/models": [{}],
     "/v1/models/{name}": [{}],
-    "/v1/audio/voices": [{}],
+    VOICES: [{"method": "get"}, {"method": "post", "files": SAMPLE, "data": NAMED}],
+    f"{VOICES}/{{name}}": [{}],
     "/v1/realtime/client_secrets": [{"json": {"session": {"instructions": "Be brief."}}}],
     SPEECH: [
         {"json": {"input": "Hi.", **fields}}
@@ -34,8 +37,10 @@ OF_CALLS = {"/v1/realtime/calls", "/v1/live/sessions"}  # these need an offer: s
 
 
 @pytest.fixture(scope="module")
-def http():
-    with serve(ScriptedModel(), api_key="key") as served:
+def http(tmp_path_factory):
+    model, folder = ScriptedModel(clones_voices=True), tmp_path_factory.mktemp("voices")
+    with serve(model, api_key="key", voices_dir=folder) as served:
+        served.http.post(VOICES, files=SAMPLE, data=NAMED, headers=KEY)  # one to delete
         yield served.http
 
 
@@ -54,11 +59,14 @@ def test_it_lists_the_api_and_nothing_of_the_playground(http, spec):
 
 @pytest.mark.parametrize("path", CALLS)
 def test_answers_and_refusals_are_as_described(http, spec, path):
-    ((method, operation),) = spec["paths"][path].items()
-    assert "422" not in operation["responses"]
-    for call in CALLS[path]:
+    operations = spec["paths"][path]
+    calls = [{"method": next(iter(operations))} | call for call in CALLS[path]]
+    assert {call["method"] for call in calls} == operations.keys()
+    for call in calls:
+        operation = operations[call["method"]]
+        assert "422" not in operation["responses"]
         for headers in (KEY, {}):
-            reply = http.request(method, path.format(name="scripted"), headers=headers, **call)
+            reply = http.request(url=path.format(name="scripted"), headers=headers, **call)
             assert reply.status_code == (401 if "security" in operation and not headers else 200)
             described = operation["responses"]["200" if reply.is_success else "4XX"]
             media = described["content"][reply.headers["content-type"].split(";")[0]]

@@ -26,6 +26,8 @@ CLIP_FILE = (TRACES / "reference.wav").read_bytes()
 CLIP_URL = "data:audio/wav;base64," + base64.b64encode(CLIP_FILE).decode()
 GREEDY = {"temperature": 0, "subtalker_temperature": 0}
 FRAME_SAMPLES = 1920
+SPEECH = "/v1/audio/speech"
+SHORT = {"input": "Hello there.", "max_new_tokens": 3, "response_format": "pcm", "seed": 1}
 
 CARDS = hardware_marks(res={"cuda": ["H100", "H800", "B200"], "npu": "A3"}, num_cards=1)
 everywhere = pytest.mark.parametrize(
@@ -108,3 +110,7 @@ async def replay(tts, name, **fields):
 def assert_close(actual, expected, tolerance):
     actual = torch.as_tensor(actual).float().cpu()
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def said(served, **fields):
+    return served.http.post(SPEECH, json=SHORT | fields).raise_for_status().content

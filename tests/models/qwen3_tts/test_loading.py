@@ -95,6 +95,17 @@ async def test_random_weights_need_only_the_configurations_and_follow_a_script(t
         await check_scripts(model.text_to_speech, [1, 3, 6])
 
 
+@core
+@cpu
+async def test_fp8_is_the_talkers_alone():
+    fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8", "load_format": "dummy"}
+    with closing(traces.load_tiny("custom-voice", **fp8)) as model:
+        stages = model.text_to_speech.stages
+        assert stages.talker.talker.decoder.cache_shape.dtype.itemsize == 1
+        assert {each.dtype.itemsize for each in stages.codec.copy_state(0)} == {4}
+        await check_scripts(model.text_to_speech, [2])
+
+
 @pytest.mark.advanced_model
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("folder", [pytest.param(each, marks=CARDS) for each in FULL_SIZES])

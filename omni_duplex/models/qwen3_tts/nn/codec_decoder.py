@@ -93,7 +93,7 @@ class CodecDecoder:
         self._pre_conv = CausalConv.read(weights / "pre_conv", (latent, config.codebook_dim, 3), 1)
         self._narrow = inner.linear(latent, {"input_proj": width})
         self.transformer = Decoder(
-            replace(inner, source=_ScalesFolded(inner.source)), config.decoder
+            replace(inner, source=_ScalesFolded(inner.source)), config.decoder, allows_fp8=False
         )
         self._widen = inner.linear(width, {"output_proj": latent})
         self._layers = _read_upsampler(weights, config)

@@ -23,7 +23,7 @@ class Predictor:
         self, weights: Weights, config: PredictorConfig, tables: Sequence[Tensor], max_rows: int
     ) -> None:
         sizes, talker_width = config.decoder, tables[0].shape[1]
-        self._decoder = Decoder(weights / "model", sizes)
+        self._decoder = Decoder(weights / "model", sizes, allows_fp8=False)
         self._heads = [
             weights.linear(sizes.width, {f"lm_head.{group}": config.vocab_size}, False)
             for group in range(GROUPS - 1)
