@@ -17,7 +17,7 @@ steps:
   - label: CPU, merge
     depends_on: cpu-pull-request
     if: build.branch == pipeline.default_branch || build.pull_request.labels includes "merge-test"
-    command: make test-cpu LEVEL=advanced_model
+    command: make test-cpu test-ascend LEVEL=advanced_model
     timeout_in_minutes: 30
     artifact_paths: reports/**/*
 

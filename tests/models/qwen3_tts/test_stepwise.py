@@ -151,7 +151,7 @@ def test_the_model_cannot_end_before_it_has_had_all_the_text(served, monkeypatch
     assert size_bytes == 5 * 2 * FRAME_SAMPLES
 
 
-@core
+@pytest.mark.advanced_model
 @cpu
 def test_a_writer_that_stalls_gives_up_its_slot_and_then_its_socket(models, monkeypatch):
     monkeypatch.setattr(text_feed, "PATIENCE_S", 0.01)

@@ -23,7 +23,7 @@ from tests.support.replaying import ReplayingCpu
 
 pytestmark = pytest.mark.tts
 
-core = pytest.mark.core_model
+core, advanced = pytest.mark.core_model, pytest.mark.advanced_model
 CODES_AND_END = [*range(64), 166]
 
 
@@ -39,9 +39,8 @@ def record(monkeypatch, owner, name):
     return calls
 
 
-@core
 @everywhere
-@pytest.mark.parametrize("name", RUNS)
+@traces.every_run
 async def test_every_tensor_of_a_run(tiny, monkeypatch, name, place):
     run, stored = RUNS[name], arrays(name)
     tts = tiny(run["checkpoint"], graphs=False)
@@ -78,9 +77,11 @@ async def replay_mixed(tts, checkpoint, monkeypatch):
     assert any(len({len(item.inputs) == 1 for item in items}) == 2 for items, _ in batches)
 
 
-@core
 @everywhere
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "checkpoint",
+    [pytest.param(c, marks=core if c == "custom-voice" else advanced) for c in CHECKPOINTS],
+)
 async def test_runs_in_a_mixed_batch(tiny, monkeypatch, checkpoint, place):
     await replay_mixed(tiny(checkpoint), checkpoint, monkeypatch)
 
