@@ -12,22 +12,25 @@ import json
 import multiprocessing
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import psutil
+from websockets import ConnectionClosed
 
 from omni_duplex.audio.resample import resample
+from omni_duplex.bench.clips import CLIP_RATE_HZ, read_clip
 from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.entrypoints.limits import Limits
 from tests.support.live import live_client, loud_s, sound_of
-from tests.support.minicpmo import speech
-from tests.support.scripted import INPUT_RATE_HZ, ScriptedModel
+from tests.support.scripted import ScriptedModel
 from tests.support.server import serve
 from tests.support.webrtc import RATE_HZ, webrtc_call
 
+SPEECH = Path(__file__).parents[1] / "omni_duplex/bench/data/speech.flac"
 PACKET_S = 0.02
 SETTLING_S = 2
 
@@ -41,7 +44,7 @@ def run_server(pipe: Connection, calls: int) -> None:
 
 
 def microphone(rate_hz: int, duration_s: float) -> np.ndarray:
-    samples = resample(speech(), INPUT_RATE_HZ, rate_hz)
+    samples = resample(read_clip(SPEECH), CLIP_RATE_HZ, rate_hz)
     return np.resize(samples, round(duration_s * rate_hz))
 
 
@@ -50,7 +53,7 @@ async def over_webrtc(served: SimpleNamespace, duration_s: float) -> AsyncIterat
     async with webrtc_call(served) as client:
         await client.update(type="realtime", audio={"input": {"turn_detection": None}})
         await client.say("Go on.")
-        client.socket.microphone.say(microphone(RATE_HZ, 2 * duration_s))
+        client.socket.microphone.say(microphone(RATE_HZ, 4 * duration_s))
         yield
         assert loud_s(client.socket.heard, RATE_HZ) > 0.9 * duration_s, "the call fell behind"
 
@@ -66,8 +69,9 @@ async def over_websocket(served: SimpleNamespace, duration_s: float) -> AsyncIte
             await client.speak(packet)
 
     async def listen() -> None:
-        while await client.receive():
-            pass
+        with suppress(ConnectionClosed):
+            while await client.receive():
+                pass
 
     async with live_client(served) as client:
         await client.start(overlap_policy="listen_only")
