@@ -9,20 +9,13 @@ import yaml
 from omni_duplex.core.errors import SetupError
 from omni_duplex.engine.hub import read_json, require
 from omni_duplex.engine.layers.decoder import DecoderConfig
+from omni_duplex.engine.layers.encoder import EncoderConfig
 from omni_duplex.models.minicpmo import CODE2WAV_FOLDER
 
 RATE_HZ = 16_000  # of the input
 UNIT_S = 1.0
 MEL_BINS = 80
 FRAMES_PER_CODE = 2  # of mel, for each speech code
-
-
-@dataclass(frozen=True)
-class EncoderConfig:
-    layers: int
-    width: int
-    heads: int
-    mlp_width: int
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from omni_duplex.engine.layers.encoder import EncoderConfig
 from omni_duplex.engine.weights import Weights
-from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE, MEL_BINS, EncoderConfig, FlowConfig
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE, MEL_BINS, FlowConfig
 from omni_duplex.platforms.operands import SCRATCH_PAGE
 
 LOOK_AHEAD = 3  # codes

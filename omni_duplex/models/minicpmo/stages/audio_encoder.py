@@ -18,11 +18,11 @@ from omni_duplex.engine.cache import kv_cache
 from omni_duplex.engine.cache.kv_cache import BatchShape, CacheShape, Ints, PagePool, Row
 from omni_duplex.engine.decoder_stage import copy_rows
 from omni_duplex.engine.graphs import Graphs
+from omni_duplex.engine.layers import spectra
+from omni_duplex.engine.layers.encoder import WHISPER, EncoderStack, MelConvolutions
 from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import MEL_BINS, RATE_HZ, UNIT_S, Config
-from omni_duplex.models.minicpmo.nn import spectra
-from omni_duplex.models.minicpmo.nn.encoder_stack import WHISPER, EncoderStack
 from omni_duplex.platforms.operands import AttentionPlan
 
 UNIT_SAMPLES = int(UNIT_S * RATE_HZ)
@@ -51,22 +51,11 @@ class AudioTower:
         # The authors empty the cache when a unit and two extra frames would fill the positions.
         self.max_cached = (config.audio_positions - 3) // UNIT_FRAMES * UNIT_FRAMES
         self._pool_size = config.audio_pool
-        self._conv1 = apm.convolution("conv1", MEL_BINS, width, 3)
-        self._conv2 = apm.convolution("conv2", width, width, 3)
+        self.convolve = MelConvolutions(apm, MEL_BINS, width)
         self._positions = apm.get("embed_positions.weight", config.audio_positions, width)
         self._stack = EncoderStack(apm, audio, WHISPER)
         self._project1 = projection.linear(width, {"linear1": out})
         self._project2 = projection.linear(out, {"linear2": out})
-
-    def convolve(self, mel: Tensor, is_real: Tensor) -> Tensor:
-        """[B, 2T, bins] -> [B, T, C]. Frames that are not `is_real` [B, 2T] act as zero padding."""
-
-        def windows(x: Tensor, stride: int) -> Tensor:
-            padded = functional.pad(x * is_real[..., None], (0, 0, 1, 1))
-            return torch.cat([padded[:, tap : tap + x.shape[1] : stride] for tap in range(3)], -1)
-
-        x = functional.gelu(self._conv1(windows(mel.to(self._positions.dtype), 1)))
-        return functional.gelu(self._conv2(windows(x, 2)))
 
     def embed(self, x: Tensor, pool: PagePool, plan: AttentionPlan) -> Tensor:
         """Convolved frames [T, C] -> Thinker embeddings [T / 5, width]."""
@@ -150,7 +139,7 @@ class AudioStage(Stage[EncodeRequest, EncodeResult]):
 
 def streaming_mel(cuts: Tensor, unit_index: Tensor, earlier_peak: Tensor) -> tuple[Tensor, Tensor]:
     """The encoder's input [B, 104, bins], and the two peaks [B, 2] of `EncodeResult`."""
-    log_mel = spectra.log_power(cuts)
+    log_mel = spectra.log_power(cuts, MEL_BINS, RATE_HZ)
     frame_peaks = log_mel.amax(1)
     floor = torch.maximum(frame_peaks.amax(1), earlier_peak) - spectra.RANGE_LOG10
     floor = torch.where(unit_index < _FIXED_FLOOR_UNITS, _NO_PEAK, floor)
@@ -158,7 +147,8 @@ def streaming_mel(cuts: Tensor, unit_index: Tensor, earlier_peak: Tensor) -> tup
 
     start = cuts[:, _UNIT_START : _UNIT_START + spectra.HOP + spectra.WINDOW // 2]
     mirrored = torch.cat([start[:, 1 : 1 + spectra.WINDOW // 2].flip(1), start], 1)
-    as_oldest = torch.cat([spectra.log_power(mirrored).amax(1), frame_peaks[:, 4:102]], 1)
+    mirrored_peaks = spectra.log_power(mirrored, MEL_BINS, RATE_HZ).amax(1)
+    as_oldest = torch.cat([mirrored_peaks, frame_peaks[:, 4:102]], 1)
     return mel.mT, torch.stack([frame_peaks[:, 2:102].amax(1), as_oldest.amax(1)], 1)
 
 

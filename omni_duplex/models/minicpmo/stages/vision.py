@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from omni_duplex.engine.decoder_stage import copy_rows
+from omni_duplex.engine.layers.encoder import SIGLIP, EncoderStack
 from omni_duplex.engine.scheduler import Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import Config
-from omni_duplex.models.minicpmo.nn.encoder_stack import SIGLIP, EncoderStack
 from omni_duplex.models.minicpmo.stages.images import Tile
 
 _RESAMPLER_HEAD_SIZE = 128
