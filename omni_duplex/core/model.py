@@ -1,8 +1,9 @@
 """What a model is: any of three facets. The routes that a server has follow from them."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import Item
@@ -135,9 +136,35 @@ class SpeechChunk:
 
 
 @dataclass(frozen=True)
+class Caption:
+    """A sentence or a part of one, timed from the start of the recording."""
+
+    text: str
+    words: tuple[WordTiming, ...]  # at least one
+    token_ids: tuple[int, ...]
+    # Signs of how far it can be trusted. They are those of all the text that was decoded with it.
+    mean_log_probability: float
+    no_speech_probability: float
+    compression_ratio: float
+
+
+@dataclass(frozen=True)
 class Recognition:
     text: str  # empty if nobody spoke
     language: str | None = None  # an ISO 639-1 code: the one asked for, or else the one detected
+    captions: tuple[Caption, ...] = ()
+
+    @classmethod
+    def join(cls, parts: Sequence["Recognition"]) -> "Recognition":
+        """Its language is the one with the most text."""
+        bytes_by_language: Counter[str | None] = Counter()
+        for part in parts:
+            bytes_by_language += {part.language: len(part.text.encode())}
+        return cls(
+            "".join(part.text for part in parts).strip(),
+            max(bytes_by_language, key=bytes_by_language.__getitem__, default=None),
+            tuple(caption for part in parts for caption in part.captions),
+        )
 
 
 @dataclass(frozen=True)
@@ -191,6 +218,26 @@ class SpeechToText(Protocol):
         detection: TurnDetection | None = None,
     ) -> Recognition:
         """Audio of any length to text. `detection` says what the session takes for speech."""
+
+
+@runtime_checkable
+class Captioner(Protocol):
+    """What a `SpeechToText` may also offer, for recordings."""
+
+    def transcribe_parts(
+        self,
+        samples: Samples,
+        options: Transcription,
+        ticket: Ticket,
+        *,
+        translates: bool,
+        times_words: bool,
+    ) -> AsyncGenerator[Recognition, None]:
+        """The transcript, or its English translation, in final parts that bring their own spaces.
+
+        With `times_words` they have captions. `Refused` comes before any part, and closing the
+        generator stops the work.
+        """
 
 
 class Engine(Protocol):

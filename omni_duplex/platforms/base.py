@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from omni_duplex.platforms.fp8 import FP8, Fp8Rows, Fp8Use, to_fp8
@@ -32,6 +32,8 @@ class Platform(ABC):
     device: torch.device
     default_dtype: ClassVar[torch.dtype] = torch.bfloat16
     graphs_by_default: ClassVar[bool] = False
+    # If not, a replay is told the lengths, and so a graph can hold only one attention plan.
+    graphs_read_lengths: ClassVar[bool] = False
     page_size: ClassVar[int] = 32  # tokens. Attention must also accept pages of one token
     max_batch_tokens: ClassVar[int] = 1024  # longer prompts are prefilled in chunks
     cache_memory_fraction: ClassVar[float] = 0.95  # of what is free once the weights are loaded
@@ -122,10 +124,6 @@ class Platform(ABC):
     def multiply_fp8(self, rows: Fp8Rows, weight: Fp8Rows) -> Tensor:
         """[T, C] by [outputs, C], in any float type."""
         return (rows.values.float() @ weight.values.float().T) * rows.scales * weight.scales.T
-
-    def quantize(self, module: nn.Module) -> nn.Module:
-        """`module` with cheaper, lossy linear layers where that pays on this device."""
-        return module
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
@@ -232,8 +230,8 @@ class Platform(ABC):
             start, end = end, end + count
             pages = plan.page_table[row, : -(-length // page_size)]
             keys, values = (
-                held.flatten(0, 1)[:length].transpose(0, 1)[None]
-                for held in (self.read_cache(half, pages, queries.dtype) for half in cache)
+                half.flatten(0, 1)[:length].transpose(0, 1)[None]
+                for half in self._read_pages(cache, pages, queries.dtype)
             )  # [1, G, length, D]
             visible = None
             if plan.causal and count > 1:
@@ -243,6 +241,9 @@ class Platform(ABC):
             )
             output[start:end] = attended[0].transpose(0, 1)
         return output
+
+    def _read_pages(self, cache: LayerCache, pages: Tensor, dtype: torch.dtype) -> LayerCache:
+        return LayerCache(*(self.read_cache(half, pages, dtype) for half in cache))
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Unmasked attention without a cache. Everything is [B, tokens, H, D]."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_duplex.platforms.base import Platform
-from omni_duplex.platforms.operands import Linear
+from omni_duplex.platforms.operands import LayerCache, Linear
 
 _BLOCK = 64
 _multiply_int8 = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
@@ -89,11 +89,10 @@ class CpuPlatform(Platform):
             return Int8Linear(weight, bias).forward
         return super().linear(weight, bias)
 
-    def quantize(self, module: nn.Module) -> nn.Module:
-        for name, child in module.named_children():
-            if isinstance(child, nn.Linear) and self._quantizes and Int8Linear.suits(child.weight):
-                bias = None if child.bias is None else child.bias.detach()
-                setattr(module, name, Int8Linear(child.weight.detach(), bias))
-            else:
-                self.quantize(child)
-        return module
+    def _read_pages(self, cache: LayerCache, pages: Tensor, dtype: torch.dtype) -> LayerCache:
+        """Consecutive pages are read in place."""
+        numbers = pages.tolist()
+        start, end = numbers[0], numbers[0] + len(numbers)
+        if cache.keys.dtype != dtype or numbers != list(range(start, end)):
+            return super()._read_pages(cache, pages, dtype)
+        return LayerCache(cache.keys[start:end], cache.values[start:end])

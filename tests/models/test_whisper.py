@@ -66,8 +66,8 @@ async def test_a_hypothesis_that_loops_is_redone_in_full_and_then_cut(
 ):
     from omni_duplex.models.whisper.decoding import GreedyDecoder
 
-    def decode(self, samples, window_s, *arguments):
-        hypothesis = yield from real_decode(self, samples, window_s, *arguments)
+    async def decode(self, samples, window_s, *arguments):
+        hypothesis = await real_decode(self, samples, window_s, *arguments)
         loop = replace(hypothesis, text=" Stop." * 12, end_probability=0)
         return loop if window_s <= looping_up_to_s else hypothesis
 
@@ -110,7 +110,7 @@ async def test_long_audio_loses_no_word_and_lets_other_work_pass(transcriber):
     )
     reading, turns = asyncio.create_task(heard(transcriber, audio, ANY)), 0
     while not reading.done():
-        await transcriber._scheduler.call(lambda: None, urgent(time.monotonic()))
+        await transcriber._decoder._scheduler.call(lambda: None, urgent(time.monotonic()))
         turns += 1
     assert words(await reading) == words(f"Good morning to you. {QUESTION}")
     assert turns > 3

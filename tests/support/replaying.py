@@ -17,6 +17,8 @@ class _Replay:
 
 
 class ReplayingCpu(CpuPlatform):
+    graphs_read_lengths = True
+
     def __init__(self, dtype="auto", graphs=None):
         super().__init__(dtype)
         self.uses_graphs = True

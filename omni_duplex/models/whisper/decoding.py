@@ -1,140 +1,133 @@
-"""Greedy decoding of one window, and the signs by which its result is judged."""
+"""Greedy decoding of one window: straight-line logic that awaits the two stages."""
 
-import re
-import zlib
+import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from omni_duplex.core.pcm import Samples
+from omni_duplex.core.priority import Priority, Ticket
+from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.whisper import RATE_HZ
+from omni_duplex.models.whisper.alignment import token_starts
 from omni_duplex.models.whisper.checkpoint import WhisperCheckpoint
-from omni_duplex.models.whisper.network import KVCache, Network, Steps
-from omni_duplex.platforms.base import Platform
+from omni_duplex.models.whisper.config import FRAMES_PER_S
+from omni_duplex.models.whisper.decoder_stage import DecodeRequest, DecoderStage, Proposal
+from omni_duplex.models.whisper.encoder_stage import MIN_WINDOW_S, EncodeRequest, EncoderStage
+from omni_duplex.models.whisper.hypothesis import Hypothesis
+from omni_duplex.models.whisper.slots import Slot, Slots
+from omni_duplex.models.whisper.tokens import SCRIPT
 
-MIN_TOKENS_PER_S = 2.5  # English is spoken at about 4
 MAX_TOKENS_PER_S = 14  # scripts with several tokens to a letter come close to this
-MAX_PROMPT_TOKENS = 200
-MAX_COMPRESSION_RATIO = 2.4
-MIN_MEAN_LOG_PROBABILITY = -1.0
-MIN_END_PROBABILITY = 0.7
-_REPEATED = re.compile(r"(.{2,}?)\1{2,}", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Hypothesis:
-    text: str
-    language: str
-    end_probability: float  # of the end token; 0 if the token budget ran out first
-    tokens_per_s: float
-    mean_log_probability: float
-    no_speech_probability: float
-
-    @property
-    def finished(self) -> bool:
-        return self.end_probability > 0
-
-    @property
-    def is_repetitive(self) -> bool:
-        data = self.text.encode()
-        compresses = len(data) > MAX_COMPRESSION_RATIO * len(zlib.compress(data))
-        return compresses or bool(_REPEATED.search(self.text))
-
-    @property
-    def is_unsure(self) -> bool:
-        return self.mean_log_probability < MIN_MEAN_LOG_PROBABILITY
-
-    @property
-    def is_reliable(self) -> bool:
-        return self.finished and not self.is_unsure
-
-    @property
-    def is_hallucinated(self) -> bool:
-        return self.no_speech_probability > (0.8 if self.is_reliable else 0.6)
-
-    @property
-    def may_miscount(self) -> bool:
-        """Whisper drops or adds repetitions of a phrase, however sure it is of the words."""
-        return not self.is_unsure and (
-            self.end_probability < MIN_END_PROBABILITY
-            or self.tokens_per_s < MIN_TOKENS_PER_S
-            or self.is_repetitive
-        )
-
-    @property
-    def transcript(self) -> str:
-        """The text without what the decoder made up: words for noise, or a loop."""
-        if self.is_hallucinated:
-            return ""
-        loops = not self.finished or (self.is_unsure and self.is_repetitive)
-        return _REPEATED.sub(r"\1", self.text) if loops else self.text
+class Task:
+    languages: Sequence[str]  # the likeliest of these is taken
+    context: Sequence[int] = ()  # the tokens of a prompt
+    translates: bool = False
+    aligns: bool = False
 
 
 class GreedyDecoder:
-    def __init__(self, checkpoint: WhisperCheckpoint, platform: Platform) -> None:
-        config, generation = checkpoint.model.config, checkpoint.generation_config
-        self._network = Network(checkpoint.model, platform)
-        self._features, self._tokenizer = checkpoint.feature_extractor, checkpoint.tokenizer
-        # An English-only checkpoint has no language or task tokens.
-        tags = generation.get("lang_to_id") or {}
-        self._language_ids: dict[str, int] = {tag[2:-2]: id_ for tag, id_ in tags.items()}
-        self.languages = list(self._language_ids) or ["en"]
-        self._end = self._id("<|endoftext|>")
-        self._banned = torch.zeros(config.vocab_size, device=platform.device)
-        self._banned[self._end + 1 :] = -torch.inf  # control and timestamp tokens
-        self._banned[generation.get("suppress_tokens") or []] = -torch.inf
-        self._max_positions = config.max_target_positions
+    """With `scripted_tokens_per_s` it does the same work, but the tokens are those of a script."""
 
-    def decode(
-        self, samples: Samples, window_s: int, languages: Sequence[str], prompt: str | None
-    ) -> Steps[Hypothesis]:
-        """Decode `samples`, padded to `window_s`, in the likeliest of `languages`."""
-        mel = self._features(
-            samples,
-            sampling_rate=RATE_HZ,
-            max_length=window_s * RATE_HZ,
-            return_tensors="pt",
-        ).input_features
-        cache = yield from self._network.encode(mel)
+    def __init__(
+        self,
+        checkpoint: WhisperCheckpoint,
+        scheduler: Scheduler,
+        slots: Slots,
+        scripted_tokens_per_s: float | None = None,
+    ) -> None:
+        self._network, self._tokens = checkpoint
+        self._scheduler = scheduler
+        self._pool = slots.pool
+        self._scripted_tokens_per_s = scripted_tokens_per_s
+        self._script = self._tokens.encode(SCRIPT)
+        self._encoder = EncoderStage(self._network, slots.pool)
+        self._decoder = DecoderStage(checkpoint, slots)
+        scheduler.call_now(self._encoder.warm_up)
+        scheduler.call_now(self._decoder.warm_up)
+
+    def window_s(self, seconds: int) -> int:
+        """The shortest window that there is for so much audio."""
+        return self._encoder.pad_window_s(max(seconds, MIN_WINDOW_S))
+
+    async def decode(
+        self, samples: Samples, window_s: int, task: Task, slot: Slot, ticket: Ticket
+    ) -> Hypothesis:
+        """Decode `samples`, padded to `window_s`."""
+        tokens, duration_s = self._tokens, len(samples) / RATE_HZ
+        await self._encode(EncodeRequest(samples, window_s, slot.audio), ticket)
+        extend = partial(self._extend, slot, window_s * FRAMES_PER_S, ticket)
         # Language and speech are judged before the prompt, which would sway both.
-        start = self._id("<|startoftranscript|>")
-        logits = self._network.extend(cache, [start]).cpu()
-        no_timestamps = self._id("<|notimestamps|>")
-        no_speech_probability = float(logits.softmax(-1)[no_timestamps - 1])  # its name varies
-        language, pending = languages[0], [no_timestamps]
-        if self._language_ids:
-            candidates = [self._language_ids[code] for code in languages]
-            language = languages[int(logits[candidates].argmax())]
-            pending = [self._language_ids[language], self._id("<|transcribe|>"), no_timestamps]
-        if prompt_ids := self._prompt_ids(prompt):
-            cache, pending = KVCache(cache.audio), [*prompt_ids, start, *pending]
-        budget = 8 + MAX_TOKENS_PER_S * len(samples) // RATE_HZ
-        budget = min(budget, self._max_positions - len(pending) - 1)
-        ids: list[int] = []
-        log_probability = 0.0
-        while len(ids) < budget and pending != [self._end]:
-            yield
-            best = (self._network.extend(cache, pending) + self._banned).log_softmax(-1).max(-1)
-            pending = [int(best.indices)]
-            ids += pending
-            log_probability += float(best.values)
-        return Hypothesis(
-            text=self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True),
+        no_speech, *by_language = (await extend(0, [tokens.start])).controls.tolist()
+        likelihoods = dict(zip(tokens.language_ids, by_language, strict=True))
+        language = max(task.languages, key=lambda code: likelihoods.get(code, 0))
+        ids = [*task.context, tokens.start, *tokens.task(language, task.translates)]
+        cached_len = 0 if task.context else 1
+        room = self._network.config.text_positions - len(ids) - 1
+        script = self._script_for(duration_s, room)
+        budget = len(script) or min(8 + int(MAX_TOKENS_PER_S * duration_s), room)
+        proposals: list[Proposal] = []
+        while len(proposals) < budget and ids[-1] != tokens.end:
+            proposal = await extend(cached_len, ids[cached_len:])
+            if script:
+                proposal = proposal._replace(token=script[len(proposals)], log_probability=0.0)
+            cached_len = len(ids)
+            ids.append(proposal.token)
+            proposals.append(proposal)
+        text_ids = tuple(each.token for each in proposals if each.token != tokens.end)
+        hypothesis = Hypothesis(
+            text=tokens.decode(text_ids),
+            ids=text_ids,
             language=language,
-            end_probability=float(best.values.exp()) if pending == [self._end] else 0,
-            tokens_per_s=len(ids) * RATE_HZ / len(samples),
-            mean_log_probability=log_probability / len(ids),
-            no_speech_probability=no_speech_probability,
+            end_probability=math.exp(proposal.log_probability) if ids[-1] == tokens.end else 0,
+            tokens_per_s=len(proposals) / duration_s,
+            mean_log_probability=sum(each.log_probability for each in proposals) / len(proposals),
+            no_speech_probability=0 if script else math.exp(no_speech),
+            is_scripted=bool(script),
         )
+        if task.aligns and hypothesis.transcript:
+            queries = [each.queries for each in proposals]
+            align = partial(self._align, queries, slot, math.ceil(duration_s * FRAMES_PER_S))
+            starts_s = await self._scheduler.call(align, _for_next_step(ticket))
+            hypothesis = replace(hypothesis, starts_s=(*starts_s, duration_s))
+        return hypothesis
 
-    def _prompt_ids(self, prompt: str | None) -> list[int]:
-        if not (prompt and prompt.strip()):
+    async def _encode(self, request: EncodeRequest | None, ticket: Ticket) -> None:
+        # Due halfway to the deadline, so that windows which begin close together are all encoded
+        # before one is decoded, and then share their batches.
+        ticket = ticket.until(min((time.monotonic() + ticket.deadline_s) / 2, ticket.deadline_s))
+        while request:
+            request = await self._scheduler.submit(self._encoder, request, _for_next_step(ticket))
+
+    async def _extend(
+        self, slot: Slot, audio_frames: int, ticket: Ticket, cached_len: int, ids: Sequence[int]
+    ) -> Proposal:
+        most = self._decoder.max_tokens
+        for at in range(0, len(ids), most):
+            request = DecodeRequest(slot, audio_frames, cached_len + at, ids[at : at + most])
+            proposal = await self._scheduler.submit(self._decoder, request, _for_next_step(ticket))
+        return proposal
+
+    def _script_for(self, duration_s: float, room: int) -> list[int]:
+        if self._scripted_tokens_per_s is None:
             return []
-        tail = " " + prompt.strip()[-16 * MAX_PROMPT_TOKENS :].encode(errors="replace").decode()
-        ids = self._tokenizer.encode(tail, add_special_tokens=False, split_special_tokens=True)
-        words = [id_ for id_ in ids if id_ < self._end]
-        return [self._id("<|startofprev|>"), *words[-MAX_PROMPT_TOKENS:]]
+        count = min(math.ceil(self._scripted_tokens_per_s * duration_s), room - 1)
+        return [*np.resize(self._script, count).tolist(), self._tokens.end]
 
-    def _id(self, token: str) -> int:
-        return int(self._tokenizer.convert_tokens_to_ids(token))
+    def _align(self, queries: list[Tensor], slot: Slot, frames: int) -> list[float]:
+        slots = self._network.platform.upload(self._pool.slots(slot.audio, 0, frames))
+        scores = self._network.alignment_scores(torch.stack(queries), self._pool.layers, slots)
+        return [frame / FRAMES_PER_S for frame in token_starts(scores.cpu().numpy())]
+
+
+def _for_next_step(ticket: Ticket) -> Ticket:
+    """Background windows keep their deadlines, and so the oldest finishes first."""
+    return ticket.not_overdue() if ticket.priority is Priority.SESSION else ticket

@@ -5,6 +5,7 @@ are decoded together.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from omni_duplex.core.outputs import SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import Samples
 from omni_duplex.core.settings import TurnDetection
 from omni_duplex.models.whisper import RATE_HZ
+from omni_duplex.models.whisper.config import FULL_WINDOW_S
 from omni_duplex.runtime.vad import VadStream, VoiceDetector
 
-FULL_WINDOW_S = 30
 _WINDOW_SAMPLES = FULL_WINDOW_S * RATE_HZ
 _MIN_PAUSE_MS = 96
 _MARGIN_SAMPLES = RATE_HZ // 2  # the detector misses the soft edges of words
@@ -24,6 +25,12 @@ _MIN_SPLIT_SAMPLES = 4 * RATE_HZ  # less speech than this is only split at a pau
 _STEP_SAMPLES = RATE_HZ // 10
 
 Span = tuple[int, int]  # the first sample, and the one after the last
+
+
+class Segment(NamedTuple):
+    samples: Samples
+    start_sample: int  # in the recording
+    speech: Span  # what the detector found there; it reaches further if the segment was cut
 
 
 async def find_speech(detector: VoiceDetector, samples: Samples, threshold: float) -> list[Span]:
@@ -40,7 +47,7 @@ async def find_speech(detector: VoiceDetector, samples: Samples, threshold: floa
     return list(zip(starts, [*ends, len(samples)], strict=False))
 
 
-def cut_segments(samples: Samples, speech: list[Span]) -> Iterator[Samples]:
+def cut_segments(samples: Samples, speech: list[Span]) -> Iterator[Segment]:
     """Margins that would overlap meet in the middle of the pause."""
     for index, (start, end) in enumerate(speech):
         earliest = (speech[index - 1][1] + start) // 2 if index else 0
@@ -49,15 +56,15 @@ def cut_segments(samples: Samples, speech: list[Span]) -> Iterator[Samples]:
         segment = samples[start:end]
         while len(segment) > _WINDOW_SAMPLES:
             cut = _quietest(segment, (FULL_WINDOW_S - 10) * RATE_HZ, 9 * RATE_HZ)
-            yield _amplified(segment[:cut])
-            segment = segment[cut:]
-        yield _amplified(segment)
+            yield Segment(_amplified(segment[:cut]), start, speech[index])
+            segment, start = segment[cut:], start + cut
+        yield Segment(_amplified(segment), start, speech[index])
 
 
-def pack_windows(segments: Iterable[Samples]) -> Iterator[list[Samples]]:
-    window: list[Samples] = []
+def pack_windows(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
+    window: list[Segment] = []
     for segment in segments:
-        if sum(map(len, window)) + len(segment) > _WINDOW_SAMPLES:
+        if sum(len(each.samples) for each in (*window, segment)) > _WINDOW_SAMPLES:
             yield window
             window = []
         window.append(segment)
@@ -65,17 +72,19 @@ def pack_windows(segments: Iterable[Samples]) -> Iterator[list[Samples]]:
         yield window
 
 
-def split_window(window: list[Samples]) -> list[list[Samples]]:
+def split_window(window: list[Segment]) -> list[list[Segment]]:
     """Two windows that meet at a clear pause near the middle, or none if it is too short."""
     if len(window) == 1:
-        (segment,) = window
-        if len(segment) < _MIN_SPLIT_SAMPLES:
+        ((samples, start, speech),) = window
+        if len(samples) < _MIN_SPLIT_SAMPLES:
             return []
-        cut = _quietest(segment, len(segment) // 4, len(segment) // 2)
-        return [[segment[:cut]], [segment[cut:]]]
+        cut = _quietest(samples, len(samples) // 4, len(samples) // 2)
+        first = Segment(samples[:cut], start, speech)
+        return [[first], [Segment(samples[cut:], start + cut, speech)]]
 
     def energy_around(index: int) -> float:
-        edges = window[index - 1][-2 * _STEP_SAMPLES :], window[index][: 2 * _STEP_SAMPLES]
+        before, after = window[index - 1].samples, window[index].samples
+        edges = before[-2 * _STEP_SAMPLES :], after[: 2 * _STEP_SAMPLES]
         return float(np.square(np.concatenate(edges)).mean())
 
     outer = max(len(window) // 4, 1)

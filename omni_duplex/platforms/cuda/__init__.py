@@ -27,6 +27,7 @@ class _CudaGraph:
 class CudaPlatform(TritonPlatform):
     name = "cuda"
     graphs_by_default = True
+    graphs_read_lengths = True
     convolution_format = torch.channels_last
 
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:

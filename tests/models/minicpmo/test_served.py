@@ -284,11 +284,11 @@ async def test_a_transcription_takes_no_turn_inside_a_unit(monkeypatch):
             wait_until(lambda: sum(scheduler.batches["thinker"].values()) > 10)
             monkeypatch.setattr(scheduler, "_run", recording)
             await client.send("input_audio_buffer.commit")
-            wait_until(lambda: "call" in order)
+            wait_until(lambda: "whisper_encoder" in order)
             await other.append(bytes(32_000))
             await other.next("duplex.unit")
             await client.next("conversation.item.input_audio_transcription.completed")
-    assert "thinker" in order[: len(order) - order[::-1].index("call")]
+    assert "thinker" in order[: len(order) - order[::-1].index("whisper_decoder")]
 
 
 @pytest.mark.parametrize("extra_body", [{}, {"voice_in_prompt": False}])
