@@ -78,6 +78,28 @@ class ScriptedModel(Double):
         return Recognition(TRANSCRIPT, options.language)
 
 
+class CaptioningModel(ScriptedModel):
+    """Hears its `parts`. An event among them is waited for, and an error is raised."""
+
+    def __init__(self, *parts):
+        super().__init__()
+        self.parts = parts
+        self.running = 0
+
+    async def transcribe_parts(self, samples, options, ticket, *, translates, times_words):
+        self.running += 1
+        try:
+            for part in self.parts:
+                if isinstance(part, Exception):
+                    raise part
+                if isinstance(part, Recognition):
+                    yield part
+                while isinstance(part, threading.Event) and not part.is_set():  # noqa: ASYNC110
+                    await asyncio.sleep(0.005)
+        finally:
+            self.running -= 1
+
+
 class ScriptedConversation:
     rate_hz = INPUT_RATE_HZ
     is_duplex = True  # seeded text is left to it, and it ignores that

@@ -18,7 +18,7 @@ MAX_PAUSE_MS = 1000  # within a caption
 _SPOKEN = regex.compile(r"[\p{L}\p{M}\p{N}]")
 # These scripts put no spaces between words, so each of their tokens is taken for a word.
 _UNSPACED = regex.compile(r"(?!\p{M})[\p{Han}\p{Hira}\p{Kana}\p{Thai}\p{Lao}\p{Myanmar}\p{Khmer}]")
-_EDGE_MARKS = regex.compile(r"^[\s\p{P}--[-#@]]+|[\s\p{P}--[%#]]+$", regex.V1)
+_EDGE_MARKS = regex.compile(r"^(?:(?![-#@]\w)[\s\p{P}])+|[\s\p{P}--[%#]]+$", regex.V1)
 _SENTENCE_END = regex.compile(r"(?<!\b(?:\p{Lu}|Mrs?|Ms|Dr|St))\p{Sentence_Terminal}\p{P}*$")
 _CLAUSE_END = regex.compile(r"\p{Terminal_Punctuation}\p{P}*$")
 
@@ -56,14 +56,16 @@ def make_captions(
 def _timed_words(
     hypothesis: Hypothesis, tokens: Tokens, window: Sequence[Segment]
 ) -> Iterator[_Word]:
-    for pieces in _pieces_by_word(hypothesis, tokens):
-        # Punctuation takes up the pauses, so it counts towards no word's time.
+    starts = [round(each * RATE_HZ) for each in hypothesis.starts_s]
+    words = _pieces_by_word(hypothesis, tokens)
+    for pieces in words:
         spoken = [at for text, at in pieces if _SPOKEN.search(text)] or [pieces[0][1]]
-        start_s, end_s = hypothesis.starts_s[spoken[0].start], hypothesis.starts_s[spoken[-1].stop]
+        # Punctuation, or the end token, takes up a word's last sound and the pause after it.
+        end = starts[-1 if pieces is words[-1] else pieces[-1][1].stop]
         yield _Word(
             "".join(text for text, _ in pieces),
             tuple(hypothesis.ids[index] for _, at in pieces for index in at),
-            *_in_recording_ms(round(start_s * RATE_HZ), round(end_s * RATE_HZ), window),
+            *_in_recording_ms(starts[spoken[0].start], starts[spoken[-1].stop], end, window),
         )
 
 
@@ -81,17 +83,19 @@ def _pieces_by_word(hypothesis: Hypothesis, tokens: Tokens) -> list[list[tuple[s
     return [[piece for run in runs[start:end] for piece in run] for start, end in edges]
 
 
-def _in_recording_ms(start: int, end: int, window: Sequence[Segment]) -> tuple[int, int]:
-    """Samples of the window as times of the recording, within the speech that holds most of them.
+def _in_recording_ms(
+    start: int, spoken_end: int, end: int, window: Sequence[Segment]
+) -> tuple[int, int]:
+    """A word's samples in the window, as times in the recording and without the pauses around it.
 
-    The decoder's attention moves on to a word as soon as the pause before it begins.
+    It is kept within the speech that holds most of it up to `spoken_end`.
     """
     places, offset = [], 0
     for samples, start_sample, (speech_start, speech_end) in window:
         first, last = max(speech_start, start_sample), min(speech_end, start_sample + len(samples))
-        shifted = start + start_sample - offset, end + start_sample - offset
-        overlap = min(shifted[1], last) - max(shifted[0], first)
-        places.append((overlap, [min(max(each, first), last) for each in shifted]))
+        shift = start_sample - offset
+        overlap = min(spoken_end + shift, last) - max(start + shift, first)
+        places.append((overlap, [min(max(each + shift, first), last) for each in (start, end)]))
         offset += len(samples)
     start, end = max(places)[1]
     return start * 1000 // RATE_HZ, end * 1000 // RATE_HZ

@@ -22,7 +22,7 @@ class Hypothesis:
     mean_log_probability: float
     no_speech_probability: float
     is_scripted: bool = False  # for random weights: it is taken as it is
-    # If it was aligned: when in the window each token begins, and then when the last one ends.
+    # If it was aligned: when in the window each token begins, the end token too, and its length.
     starts_s: tuple[float, ...] = ()
 
     @property

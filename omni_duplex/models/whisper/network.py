@@ -26,7 +26,7 @@ _HEAD_ROW_MULTIPLE = 64  # a card's fast matrix kernels need aligned rows of log
 
 class _DecoderLayer:
     def __init__(self, weights: Weights, width: int, mlp_width: int) -> None:
-        # Those of one token are so small that quantizing would cost more than it saves.
+        # For one token, the attention's matrices are too small for quantizing to pay.
         small = replace(weights, may_quantize=False)
         projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
         self.attention_norm = weights.norm("self_attn_layer_norm", width)
@@ -39,8 +39,8 @@ class _DecoderLayer:
         )
         self.cross_output = small.linear(width, {"encoder_attn.out_proj": width})
         self.mlp_norm = weights.norm("final_layer_norm", width)
-        self.up = small.linear(width, {"fc1": mlp_width})
-        self.down = small.linear(mlp_width, {"fc2": width})
+        self.up = weights.linear(width, {"fc1": mlp_width})
+        self.down = weights.linear(mlp_width, {"fc2": width})
 
 
 class Network:

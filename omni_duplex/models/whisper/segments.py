@@ -20,6 +20,7 @@ _WINDOW_SAMPLES = FULL_WINDOW_S * RATE_HZ
 _MIN_PAUSE_MS = 96
 _MARGIN_SAMPLES = RATE_HZ // 2  # the detector misses the soft edges of words
 _GAIN_SAMPLES = RATE_HZ // 2  # the detector's input is amplified in blocks of this size
+_SCAN_SAMPLES = 16 * _GAIN_SAMPLES
 _TARGET_PEAK, _MAX_GAIN = 0.3, 100
 _MIN_SPLIT_SAMPLES = 4 * RATE_HZ  # less speech than this is only split at a pause
 _STEP_SAMPLES = RATE_HZ // 10
@@ -37,9 +38,11 @@ async def find_speech(detector: VoiceDetector, samples: Samples, threshold: floa
     vad = VadStream(detector)
     detection = TurnDetection(threshold, prefix_padding_ms=0, silence_duration_ms=_MIN_PAUSE_MS)
     starts, ends = [], []
-    for offset in range(0, len(samples), _GAIN_SAMPLES):
-        block = _amplified(samples[offset : offset + _GAIN_SAMPLES])
-        for output in (await vad.scan(block, detection)).outputs:
+    for offset in range(0, len(samples), _SCAN_SAMPLES):
+        piece = samples[offset : offset + _SCAN_SAMPLES]
+        blocks = np.split(piece, range(_GAIN_SAMPLES, len(piece), _GAIN_SAMPLES))
+        amplified = np.concatenate([_amplified(block) for block in blocks])
+        for output in (await vad.scan(amplified, detection)).outputs:
             if isinstance(output, SpeechBegan):
                 starts.append(output.start_sample)
             elif isinstance(output, SpeechEnded):
