@@ -5,7 +5,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from tests.support.scripted import ScriptedModel
+from omni_duplex.core.model import Caption, Recognition, WordTiming
+from tests.support.scripted import TRANSCRIPT, CaptioningModel
 from tests.support.server import serve
 from tests.support.voices import VOICES
 
@@ -15,6 +16,9 @@ SPEECH, TRANSCRIPTIONS = "/v1/audio/speech", "/v1/audio/transcriptions"
 KEY = {"Authorization": "Bearer key"}
 UPLOAD = {"file": (Path(__file__).parents[1] / "fixtures/questions/capital.wav").read_bytes()}
 SAMPLE, NAMED = {"audio_sample": UPLOAD["file"]}, {"name": "scripted", "consent": "yes"}
+FORMATS = "json", "text", "verbose_json", "srt", "vtt"
+CAPTION = Caption(TRANSCRIPT, (WordTiming("What", 0, 500),), (7,), -0.1, 0.01, 1.2)
+HEARD = Recognition(TRANSCRIPT, "en", (CAPTION,))
 CALLS = {
     "/health": [{}],
     "/metrics": [{}],
@@ -29,16 +33,17 @@ CALLS = {
     ],
     f"{SPEECH}/batch": [{"json": {"items": [{"input": "Hi."}, {"input": ""}]}}],
     TRANSCRIPTIONS: [
-        {"files": UPLOAD, "data": {"response_format": each}}
-        for each in ("json", "text", "verbose_json")
+        *({"files": UPLOAD, "data": {"response_format": each}} for each in FORMATS),
+        {"files": UPLOAD, "data": {"stream": "true"}},
     ],
+    "/v1/audio/translations": [{"files": UPLOAD}],
 }
 OF_CALLS = {"/v1/realtime/calls", "/v1/live/sessions"}  # these need an offer: see test_webrtc.py
 
 
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
-    model, folder = ScriptedModel(clones_voices=True), tmp_path_factory.mktemp("voices")
+    model, folder = CaptioningModel(HEARD, clones_voices=True), tmp_path_factory.mktemp("voices")
     with serve(model, api_key="key", voices_dir=folder) as served:
         served.http.post(VOICES, files=SAMPLE, data=NAMED, headers=KEY)  # one to delete
         yield served.http

@@ -81,8 +81,8 @@ class ScriptedModel(Double):
 class CaptioningModel(ScriptedModel):
     """Hears its `parts`. An event among them is waited for, and an error is raised."""
 
-    def __init__(self, *parts):
-        super().__init__()
+    def __init__(self, *parts, **capabilities):
+        super().__init__(**capabilities)
         self.parts = parts
         self.running = 0
 

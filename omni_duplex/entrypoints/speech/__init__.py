@@ -1,4 +1,4 @@
-"""The audio routes: speech over HTTP and a socket, transcription, and voices."""
+"""The audio routes: speech over HTTP and a socket, transcription, translation, and the voices."""
 
 from typing import Any, get_args
 
@@ -12,7 +12,8 @@ from omni_duplex.entrypoints.speech.batch import BatchResult, answer_batch
 from omni_duplex.entrypoints.speech.http import answer_speech
 from omni_duplex.entrypoints.speech.schemas import BatchBody, SpeechBody
 from omni_duplex.entrypoints.speech.stream import serve_stream
-from omni_duplex.entrypoints.speech.transcriptions import Transcript, Transcriptions
+from omni_duplex.entrypoints.speech.transcript_formats import Transcript
+from omni_duplex.entrypoints.speech.transcriptions import Transcriptions, Uploads
 
 _TEXT = {"schema": {"type": "string"}}
 _SPEECH = {
@@ -26,13 +27,20 @@ _SPEECH = {
         "X-Voice-Cloned": {"description": "With `ref_audio`: `true` or `false`", **_TEXT},
     },
 }
+_TRANSCRIPT = {
+    "description": "The text in its `response_format`. With `stream`, the events "
+    "`transcript.text.delta`, and then `transcript.text.done` or `error`",
+    "model": Transcript,
+    "content": dict.fromkeys(("text/plain", "text/vtt", "text/event-stream"), _TEXT),
+}
 
 
 def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1/audio")
-    transcript = v1_route({"model": Transcript, "content": {"text/plain": _TEXT}})
-    transcribe = Transcriptions(service).answer
-    routes.post("/transcriptions", name="transcriptions", **transcript)(transcribe)
+    uploads = Uploads(service)
+    for name, translates in ("transcriptions", False), ("translations", True):
+        answer = Transcriptions(service, uploads, translates=translates).answer
+        routes.post(f"/{name}", name=name, **v1_route(_TRANSCRIPT))(answer)
 
     @routes.post("/speech", response_class=Response, openapi_extra=_body(), **v1_route(_SPEECH))
     async def speech(request: Request) -> Response:

@@ -16,6 +16,7 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import Model
 from omni_duplex.entrypoints.errors import error_fields, parse, speech_warnings
 from omni_duplex.entrypoints.service import Service
+from omni_duplex.entrypoints.speech import sse
 from omni_duplex.entrypoints.speech.schemas import SpeechBody, decode_json
 from omni_duplex.entrypoints.speech.synthesis import Piece, synthesise, token_usage
 from omni_duplex.entrypoints.speech.tasks import client_left, first_of
@@ -72,7 +73,7 @@ class _Speech(Response):
     ) -> None:
         is_events = delivery is _Delivery.EVENTS
         super().__init__(
-            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+            headers=sse.UNBUFFERED,
             media_type="text/event-stream" if is_events else media_type(body.response_format),
         )
         del self.headers["Content-Length"]
@@ -107,7 +108,9 @@ class _Speech(Response):
                 piece = await anext(self._pieces)
         except Refused as failure:
             if is_events:
-                await write(_event("speech.audio.error", error=error_fields(failure)), more=False)
+                await write(
+                    sse.event("speech.audio.error", error=error_fields(failure)), more=False
+                )
             return  # a chunked body that never ends is how HTTP says "incomplete"
         is_surprise = piece.finish_reason == "length" and self._body.max_new_tokens is None
         if is_events:
@@ -118,7 +121,7 @@ class _Speech(Response):
     def _done(self, last: Piece) -> bytes:
         usage = token_usage(self._body.input, last)
         warnings = speech_warnings(last.left_out, self._unmet_language)
-        return _event(
+        return sse.event(
             "speech.audio.done", usage=usage, finish_reason=last.finish_reason, **warnings
         )
 
@@ -126,9 +129,5 @@ class _Speech(Response):
 def _deltas(data: bytes) -> bytes:
     pieces = (data[at : at + _DELTA_BYTES] for at in range(0, len(data), _DELTA_BYTES))
     return b"".join(
-        _event("speech.audio.delta", audio=pybase64.b64encode_as_string(each)) for each in pieces
+        sse.event("speech.audio.delta", audio=pybase64.b64encode_as_string(each)) for each in pieces
     )
-
-
-def _event(kind: str, **fields: object) -> bytes:
-    return f"data: {json.dumps({'type': kind, **fields})}\n\n".encode()
