@@ -28,8 +28,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 TURBO = FIXTURES / "whisper-turbo-layout"
 # Each window's length, that of its speech, and its prompt's tokens. Three rows are padded to four.
 WINDOWS = (8, 0.5, 0), (8, 1, 201), (8, 0.7, 0), (12, 1.5, 5), (30, 2, 0)
-# How far a log probability may lie from float32's. bfloat16 steps by 1/32 at these logits.
-MARGINS = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+# How far a log probability may lie from float32's. bfloat16 steps by 1/64 at these logits.
+MARGINS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 def recording(name="minicpmo-traces/inputs/speech.wav"):
@@ -64,9 +64,11 @@ async def check_against_transformers(platform, width=128):
         name: random.read(name, tuple(each.shape)).float()
         for name, each in reference.state_dict().items()
     }
-    for name in state:  # so that the text depends on its audio, and on where in it
+    for name in state:  # so that a token depends on its audio, its position and those before it
         if name.endswith(("encoder_attn.q_proj.weight", "conv2.weight")):
             state[name] *= 4
+        elif name.startswith("model.decoder.embed_"):
+            state[name] *= 2 ** round(math.log2(width) / 2)
     reference.load_state_dict(state, assign=True)
     source = Checkpoint("random", {name: each.detach for name, each in state.items()})
     network = Network(Weights(source, platform, platform.dtype), Config.parse(raw, {}))
