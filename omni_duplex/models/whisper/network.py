@@ -134,7 +134,7 @@ class Network:
         Each head's attention to the frames in `slots` [F] is standardised over the tokens.
         """
         total = queries.new_zeros(len(queries), len(slots), dtype=torch.float32)
-        by_layer = queries.split([len(heads) for heads in self._alignment_heads.values()], 1)
+        by_layer = torch.split(queries, [len(each) for each in self._alignment_heads.values()], 1)
         for (layer, heads), asked in zip(self._alignment_heads.items(), by_layer, strict=True):
             keys = caches[layer].keys.flatten(0, 1).index_select(0, slots).index_select(1, heads)
             scores = asked.float().transpose(0, 1) @ keys.float().permute(1, 2, 0)  # [A, T, F]

@@ -324,7 +324,7 @@ async def test_closing_in_mid_response_leaves_no_task_and_no_cache():
         talk.ask("Tell me a story.")
         await talk.next(events.AudioDelta)
         talk.hear(speech(QUESTION, pause_s=0.3))
-    await asyncio.wait_for(shared_cascade().speech_to_text._scheduler._pump, 30)
+    await asyncio.wait_for(shared_cascade()._engine.scheduler._pump, 30)
     assert asyncio.all_tasks() == tasks
     assert shared_cascade().usage().cache_used_ratio == {"llm": 0}
 
