@@ -34,7 +34,10 @@ pytestmark = [pytest.mark.advanced_model, pytest.mark.cpu]
 @pytest.mark.parametrize("size", ["tiny", "tiny.en", "base"])
 async def test_greedy_output_equals_transformers(size):
     folder = fetch(f"openai/whisper-{size}", ["*.json", "merges.txt", "model.safetensors"])
-    clips, platform = [recording("questions/capital.wav"), recording()], CpuPlatform("float32")
+    clips = [recording("questions/capital.wav"), recording("questions/colour.wav")]
+    if size != "tiny":  # which stops after its first two words, in transformers too
+        clips.append(recording()[: 30 * RATE_HZ])
+    platform = CpuPlatform("float32")
     checkpoint = load_checkpoint(folder, platform, dummy=False)
     slots = Slots(checkpoint.network, 0.5, max_sessions=len(clips))
     task = Task(list(checkpoint.tokens.language_ids) or ["en"])
@@ -53,6 +56,17 @@ async def test_greedy_output_equals_transformers(size):
     theirs = transformers.WhisperForConditionalGeneration.from_pretrained(folder).generate(mel)
     assert ours == [row[row < checkpoint.tokens.end].tolist() for row in theirs]
     assert min(map(len, ours)) > 5
+
+
+def test_an_english_only_whisper_refuses_to_translate():
+    with (
+        closing(load_model(ModelOptions("openai/whisper-tiny.en"))) as model,
+        serve(model) as served,
+    ):
+        upload = {"file": (FIXTURES / "questions/capital.wav").read_bytes()}
+        assert "France" in served.http.post("/v1/audio/transcriptions", files=upload).text
+        refusal = served.http.post("/v1/audio/translations", files=upload)
+    assert refusal.status_code == 400 and "only English" in refusal.text
 
 
 async def read_aloud(text):
