@@ -15,6 +15,8 @@ FLOORS_VENV := $(VENV)-floors
 BROWSER_EXAMPLE := examples/browser
 # Most of these packages' modules are never imported, so compiling them all is wasted time.
 PIP_INSTALL := -m pip install --no-compile
+# So the others are compiled on first use, which must be kept: many tests start a new Python.
+unexport PYTHONDONTWRITEBYTECODE
 SELECT := -m '$(LEVEL) and cpu' --run-level=$(LEVEL)
 OPT_IN := -m 'full_model and cpu' --run-level=full_model
 

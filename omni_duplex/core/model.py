@@ -256,7 +256,6 @@ class Facets:
     conversations: Conversations | None = None
     text_to_speech: TextToSpeech | None = None
     speech_to_text: SpeechToText | None = None
-    transcription_sessions: Conversations | None = None  # the registry makes it of speech to text
 
 
 class Model:
@@ -265,7 +264,9 @@ class Model:
     Asking for a facet that it lacks raises a `Refused` that says so.
     """
 
+    # The registry adds these to what a family has loaded.
     has_turn_model = False
+    transcribing: Conversations | None = None  # sessions on its speech to text alone
 
     def __init__(self, name: str, facets: Facets, engine: Engine) -> None:
         self.name = name
@@ -294,14 +295,14 @@ class Model:
 
     @property
     def speech_to_text(self) -> SpeechToText:
-        return self._required(self.facets.speech_to_text, self._transcribing)
+        return self._required(self.facets.speech_to_text, self._transcription_task)
 
     @property
     def transcription_sessions(self) -> Conversations:
-        return self._required(self.facets.transcription_sessions, self._transcribing)
+        return self._required(self.transcribing, self._transcription_task)
 
     @property
-    def _transcribing(self) -> str:
+    def _transcription_task(self) -> str:
         remedy = ": the server was started without --stt" if self.facets.conversations else ""
         return f"transcribe{remedy}"
 

@@ -76,9 +76,10 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
                 facets = replace(facets, text_to_speech=voices)
             else:
                 logger.warning("%s has no use for --tts.", options.model)
+        transcribing = None
         if facets.speech_to_text and not only:
             listening = facets.speech_to_text, resources, options.max_pending_input_s
-            facets = replace(facets, transcription_sessions=TranscriptionSessions(*listening))
+            transcribing = TranscriptionSessions(*listening)
         elif options.turn_model and not facets.conversations:
             logger.warning("%s has no use for --turn-model.", options.model)
     except BaseException:
@@ -91,7 +92,7 @@ def load(options: ModelOptions, only: Facet | None = None) -> Model:
             logger.warning("%s has no use for %s.", options.model, flag)
     path = Path(options.model).expanduser()
     model = Model(path.resolve().name if path.exists() else options.model, facets, resources)
-    model.has_turn_model = bool(options.turn_model)
+    model.has_turn_model, model.transcribing = bool(options.turn_model), transcribing
     return model
 
 

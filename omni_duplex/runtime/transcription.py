@@ -150,7 +150,7 @@ class TranscriptionConversation(BaseConversation):
 
 
 class TranscriptionSessions:
-    """The facet. Its sessions hold only audio, so the server's own limit is the only one."""
+    """Opens them as a `Conversations` facet would. They hold only audio, so it has no limit."""
 
     capabilities = Capabilities(transcribes=True)
     frame_s: float | None = None

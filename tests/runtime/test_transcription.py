@@ -9,7 +9,7 @@ import pytest
 
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.audio.resample import resample
-from omni_duplex.core.model import Facets, Recognition
+from omni_duplex.core.model import Recognition
 from omni_duplex.core.pcm import silence
 from omni_duplex.entrypoints.limits import Limits
 from omni_duplex.runtime.resources import Resources
@@ -33,11 +33,7 @@ class Listener(ScriptedModel):
     def __init__(self, resources):
         super().__init__(max_sessions=1)
         self.transcripts, self.lengths_s = [], []
-        self._sessions = TranscriptionSessions(self, resources, 360)
-
-    @property
-    def facets(self):
-        return Facets(self, self, self, self._sessions)
+        self.transcribing = TranscriptionSessions(self, resources, 360)
 
     def check(self, options):
         pass

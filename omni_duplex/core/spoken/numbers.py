@@ -16,7 +16,7 @@ def _engine() -> Any:
 
 @lru_cache(4096)
 def cardinal(value: int) -> str:
-    return str(_engine().number_to_words(value, andword="", comma=""))
+    return str(_engine().number_to_words(value, andword="")).replace(",", "")
 
 
 def ordinal(value: int) -> str:

@@ -71,6 +71,8 @@ def router(service: Service) -> APIRouter:
         speaker_description: Annotated[str | None, Form(max_length=1000)] = None,
     ) -> VoiceCreated:
         """Keep a voice to clone, from a clip or an embedding. It replaces one of the same name."""
+        if not consent:
+            raise Refused("missing_required_parameter", "consent is required.", "consent")
         if not _NAME.fullmatch(name):
             reason = "use letters and digits, and after the first also spaces and . _ ' -"
             raise Refused("invalid_value", f"Invalid name: {reason}", "name")
