@@ -30,4 +30,4 @@ class Limits:
     resume_grace_s: float = _limit(30, "how long a dropped duplex=1 session can be resumed")
     drain_timeout_s: float = _limit(20, "how long responses may run on after SIGTERM")
     max_transcription_sessions: int = _limit(64, "realtime sessions that only transcribe")
-    max_webrtc_calls: int = _limit(32, "sessions whose audio travels over WebRTC")
+    max_webrtc_calls: int = _limit(8, "sessions whose audio travels over WebRTC")

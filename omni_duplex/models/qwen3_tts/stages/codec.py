@@ -16,7 +16,7 @@ from torch import Tensor
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.priority import Ticket
 from omni_duplex.engine.cache.kv_cache import BatchMetadata, BatchShape, Ints
-from omni_duplex.engine.graphs import ROW_BUCKETS, Graphs
+from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.models.qwen3_tts.config import GROUPS
 from omni_duplex.models.qwen3_tts.nn.causal_conv import History
@@ -28,7 +28,6 @@ from omni_duplex.platforms.operands import SCRATCH_PAGE, AttentionPlan, LayerCac
 CodecState: TypeAlias = Sequence[Tensor]  # a copy of one slot's rings
 
 _ZEROS_ROW, _FIRST_ROW = SCRATCH_PAGE + 1, SCRATCH_PAGE + 2
-_TOKENS_PER_FRAME = 8  # a frame takes about as long as this many tokens of a prompt
 
 
 class CodecRequest(NamedTuple):
@@ -82,8 +81,8 @@ class CodecStage(Stage[CodecRequest, Samples]):
 
     def __init__(self, network: CodecDecoder, slot_count: int) -> None:
         platform, cache = network.transformer.platform, network.transformer.cache_shape
-        most_frames = max(platform.max_batch_tokens // _TOKENS_PER_FRAME, MAX_CHUNK_FRAMES)
-        self.max_rows = min(most_frames, slot_count * MAX_CHUNK_FRAMES, ROW_BUCKETS[-1])
+        # More would not pay: for 128 frames, cuDNN gives one convolution a kernel that takes 70 ms.
+        self.max_rows = MAX_CHUNK_FRAMES
         self._network = network
         self._graphs = Graphs(platform)
         self._attention, self._convs = _layouts(network)
