@@ -153,6 +153,8 @@ class Session:
         told = self._interrupt(Ending.CLIENT_CANCELLED) if speaking else []
         status = "incomplete" if speaking else item.status
         self._idle_from_sample = self._input.end_sample
+        if not speaking and self._latest_id and not self.active_response_id:
+            self._conversation.cancel(self._latest_id)  # it is made, and now no longer playing
         self._history.update(replace(item.truncated(end_sample), status=status))
         return told
 

@@ -85,6 +85,15 @@ async def test_anything_else_counts_before_it_is_over(text, speech_s, pause_s):
         assert count(await call.hear(pause(0.8)), events.ResponseCreated) == 1
 
 
+async def test_a_truncated_answer_is_no_longer_playing():
+    async with call_with(SEMANTIC) as call:
+        call.session.create_response()
+        *_, done = await call.settle()
+        call.session.truncate_item(done.output[0].id, 500)
+        call.judges.text = "Yeah."
+        assert count(await call.hear(talk(0.4)), events.SpeechStarted) == 1
+
+
 async def test_server_vad_lets_any_speech_interrupt():
     async with call_with(TurnDetection()) as call:
         await call.answer()
