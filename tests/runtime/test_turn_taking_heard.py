@@ -122,9 +122,7 @@ async def test_murmurs_are_ignored_and_every_interruption_counts(model, clips):
     interruptions = set(counted) - set(murmurs)
     print(f"Of {len(MURMURS) * len(VOICES)} murmurs, these counted: {murmurs}")
     assert interruptions == {(text, voice) for text in INTERRUPTIONS for voice in VOICES}
-    if (ignored := 1 - len(murmurs) / len(MURMURS) / len(VOICES)) < 0.9:
-        assert len(murmurs) <= 3, "worse than docs/turns.md says"
-        pytest.xfail(f"The goal is to ignore 90% of murmurs, and this is {ignored:.1%}.")
+    assert len(murmurs) <= 0.1 * len(MURMURS) * len(VOICES)
 
 
 async def test_a_transcription_session_sends_words_before_the_turn_ends(model, clips):
