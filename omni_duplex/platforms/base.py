@@ -221,18 +221,13 @@ class Platform(ABC):
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
         """Attend from `queries` [T, H, D] to the cache, which already holds their own keys."""
-        page_size = cache.keys.shape[1]
         output = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         end = 0
         for row, (count, length) in enumerate(zip(*plan.host, strict=True)):
             if not count:
                 continue
             start, end = end, end + count
-            pages = plan.page_table[row, : -(-length // page_size)]
-            keys, values = (
-                half.flatten(0, 1)[:length].transpose(0, 1)[None]
-                for half in self._read_pages(cache, pages, queries.dtype)
-            )  # [1, G, length, D]
+            keys, values = (half[None] for half in self._read_row(cache, plan, row, queries.dtype))
             visible = None
             if plan.causal and count > 1:
                 visible = queries.new_ones(count, length, dtype=torch.bool).tril(length - count)
@@ -241,6 +236,32 @@ class Platform(ABC):
             )
             output[start:end] = attended[0].transpose(0, 1)
         return output
+
+    def paired_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        """[2B, H, D] -> [B, H, D]. Rows 2i and 2i + 1 have a query each, and share one softmax.
+
+        So a token can stand at one position for some of its keys, and at another for the rest.
+        """
+        _, heads, head_size = queries.shape
+        output = queries.new_zeros(len(queries) // 2, heads, head_size)
+        grouped = queries.unflatten(1, (cache.keys.shape[2], -1))  # [2B, G, H / G, D]
+        for pair in range(sum(plan.host.queries) // 2):
+            rows = 2 * pair, 2 * pair + 1
+            held = [self._read_row(cache, plan, row, queries.dtype) for row in rows]
+            scores = [grouped[row] @ each.keys.mT for row, each in zip(rows, held, strict=True)]
+            weights = (torch.cat(scores, -1).float() * head_size**-0.5).softmax(-1)
+            first, second = weights.to(queries.dtype).tensor_split([plan.host.kv[rows[0]]], -1)
+            output[pair] = (first @ held[0].values + second @ held[1].values).flatten(0, 1)
+        return output
+
+    def _read_row(
+        self, cache: LayerCache, plan: AttentionPlan, row: int, dtype: torch.dtype
+    ) -> LayerCache:
+        """Each half as [G, length, D]."""
+        length = plan.host.kv[row]
+        pages = plan.page_table[row, : -(-length // cache.keys.shape[1])]
+        halves = self._read_pages(cache, pages, dtype)
+        return LayerCache(*(half.flatten(0, 1)[:length].transpose(0, 1) for half in halves))
 
     def _read_pages(self, cache: LayerCache, pages: Tensor, dtype: torch.dtype) -> LayerCache:
         return LayerCache(*(self.read_cache(half, pages, dtype) for half in cache))

@@ -185,6 +185,24 @@ def _paged_attention(
     _expect(ops.paged_attention(queries, cache, plan)[: sum(counts)], np.concatenate(expected))
 
 
+def _paired_attention(
+    ops: Platform, heads: tuple[int, int, int], lengths: Sequence[int], is_fp8: bool = False
+) -> None:
+    plan, slots = _plan(ops, [1] * len(lengths), lengths, ops.page_size, False)
+    cache = _cache(ops, plan, ops.page_size, heads[1], heads[2], is_fp8)
+    queries = _random(ops, len(lengths) + 2, heads[0], heads[2])  # with a pair of padding
+    keys, values = (_exact(half.flatten(0, 1)).repeat(heads[0] // heads[1], 1) for half in cache)
+    scores = [
+        np.exp(np.einsum("hd,khd->kh", query, keys[row]) / heads[2] ** 0.5)
+        for query, row in zip(_exact(queries), slots, strict=False)
+    ]
+    expected = []
+    for at in range(0, len(lengths), 2):
+        weights, held = np.concatenate(scores[at : at + 2]), np.concatenate(slots[at : at + 2])
+        expected.append(np.einsum("kh,khd->hd", weights / weights.sum(0), values[held]))
+    _expect(ops.paired_attention(queries, cache, plan)[:-1], np.stack(expected))
+
+
 def _store_qkv(ops: Platform, heads: tuple[int, int, int], norm_kind: str, rotates: bool) -> None:
     query_heads, kv_heads, size = heads
     plan, _ = _plan(ops, [3, 1], [ops.page_size + 1, 5], ops.page_size, True)
@@ -340,6 +358,8 @@ CHECKS: dict[str, Callable[[Platform], None]] = {
     "one_token_pages": partial(
         _paged_attention, heads=_FLOW, counts=[6, 6], lengths=[200, 31], causal=False, page_size=1
     ),
+    "paired": partial(_paired_attention, heads=(4, 2, 128), lengths=[89, 1100, 130, 1]),
+    "paired_short": partial(_paired_attention, heads=(2, 2, 64), lengths=[49, 11]),
     "dense_attention": _dense_attention,
     "sampler_distribution": _sampler_distribution,
     "sampler_penalties": _sampler_penalties,
@@ -352,6 +372,6 @@ FP8_CHECKS: dict[str, Callable[[Platform], None]] = {
     "fp8_store": _fp8_store,
     **{
         f"fp8_{name}": partial(CHECKS[name], is_fp8=True)  # type: ignore[call-arg]
-        for name in ("decode", "prefill", "not_causal", "one_token_pages")
+        for name in ("decode", "prefill", "not_causal", "one_token_pages", "paired")
     },
 }

@@ -25,6 +25,10 @@ def _blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def _head_sizes(head_size: int) -> dict[str, int]:
+    return {"D": head_size, "BLOCK_D": max(_block(head_size), 16)}
+
+
 class TritonPlatform(Platform):
     """Touches no CUDA device, so Triton's interpreter and compiler can run it without a card."""
 
@@ -144,6 +148,23 @@ class TritonPlatform(Platform):
         return queries
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        shares, log_sums = self._attend(queries, cache, plan, is_paired=False)
+        return shares if log_sums is None else self._merge(shares, log_sums, queries.dtype)
+
+    def paired_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        """The shares of both rows are merged as if they were one row's."""
+        shares, log_sums = self._attend(queries, cache, plan, is_paired=True)
+        assert log_sums is not None
+        shares, log_sums = (
+            each.unflatten(0, (-1, 2)).transpose(1, 2).flatten(2, 3).contiguous()
+            for each in (shares, log_sums)
+        )
+        return self._merge(shares, log_sums, queries.dtype)
+
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, *, is_paired: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, or else its shares [T, H, splits, D] and their log-sums [T, H, splits]."""
         tokens, heads, head_size = queries.shape
         _, page_size, kv_heads, _ = cache.keys.shape
         rows, table_width = plan.page_table.shape
@@ -154,16 +175,16 @@ class TritonPlatform(Platform):
 
         # Few rows would leave most of the card idle, so their keys are split across programs too.
         busy_programs = kv_heads * max(rows, _blocks(tokens * group, lines))
-        splits = min(max(2 * self.multiprocessors // busy_programs, 1), _MAX_SPLITS)
+        most_splits = _MAX_SPLITS // 2 if is_paired else _MAX_SPLITS
+        splits = min(max(2 * self.multiprocessors // busy_programs, 1), most_splits)
         if table_width * page_size <= _SHORTEST_SPLIT_CONTEXT:
             splits = 1
 
-        output = queries.new_empty(tokens, heads, head_size)
-        shares, log_sums = output, None
-        if splits > 1:
-            shares = output.new_empty(tokens, heads, splits, head_size, dtype=torch.float32)
+        if splits > 1 or is_paired:
+            shares = queries.new_empty(tokens, heads, splits, head_size, dtype=torch.float32)
             log_sums = shares.new_empty(tokens, heads, splits)
-        sizes = {"D": head_size, "BLOCK_D": max(_block(head_size), 16)}
+        else:
+            shares, log_sums = queries.new_empty(tokens, heads, head_size), None
         self.launch(
             "paged_attention",
             [kv_heads, tiles * splits, rows],
@@ -177,12 +198,21 @@ class TritonPlatform(Platform):
             BLOCK_M=lines,
             BLOCK_N=32 if is_wide else 64 if head_size > 64 else 128,
             num_stages=3,
-            **sizes,
+            **_head_sizes(head_size),
         )
-        if splits > 1:
-            operands = (shares, log_sums, output, splits)
-            grid = [tokens * heads]
-            self.launch("merge_splits", grid, *operands, BLOCK_S=_MAX_SPLITS, num_warps=1, **sizes)
+        return shares, log_sums
+
+    def _merge(self, shares: Tensor, log_sums: Tensor, dtype: torch.dtype) -> Tensor:
+        tokens, heads, splits, head_size = shares.shape
+        output = shares.new_empty(tokens, heads, head_size, dtype=dtype)
+        self.launch(
+            "merge_splits",
+            [tokens * heads],
+            *(shares, log_sums, output, splits),
+            BLOCK_S=_MAX_SPLITS,
+            num_warps=1,
+            **_head_sizes(head_size),
+        )
         return output
 
     def draw(

@@ -100,11 +100,18 @@ class NpuPlatform(VendorOperations):
         return super().pinned(shape, dtype).pin_memory()
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        return super().paged_attention(queries, cache, self._current(plan, len(queries)))
+
+    def paired_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        return super().paired_attention(queries, cache, self._current(plan, len(queries)))
+
+    def _current(self, plan: AttentionPlan, tokens: int) -> AttentionPlan:
+        """With the lengths of a rerun. A capture takes note of it."""
         if self.rerun_lengths is not None:
             plan = replace(plan, host=self.rerun_lengths)
         if self._captured_plans is not None:
-            self._captured_plans.append((plan.host, len(queries)))
-        return super().paged_attention(queries, cache, plan)
+            self._captured_plans.append((plan.host, tokens))
+        return plan
 
     @torch.inference_mode()  # as the replay, since both write to the graph's own tensors
     def capture(self, run: Callable[[], Sequence[Tensor]]) -> Graph:

@@ -93,16 +93,22 @@ class VendorOperations(Platform):
             )  # fmt: skip
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        if self._falls_back(PAGED_ATTENTION, _paged_limits(queries, cache, plan)):
+            return super().paged_attention(queries, cache, plan)
+        return self._attend(queries, cache, plan, with_log_sums=False)[0]
+
+    def paired_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
+        if self._falls_back(PAGED_ATTENTION, _paged_limits(queries, cache, plan)):
+            return super().paired_attention(queries, cache, plan)
+        output, log_sums = self._attend(queries, cache, plan, with_log_sums=True)
+        shares = log_sums.unflatten(0, (-1, 2)).softmax(1)  # [B, 2, H, 1]
+        return (output.unflatten(0, (-1, 2)) * shares).sum(1).to(queries.dtype)
+
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, *, with_log_sums: bool
+    ) -> tuple[Tensor, Tensor]:
         tokens, heads, head_size = queries.shape
         _, page_size, kv_heads, _ = cache.keys.shape
-        limits = _attention_limits(queries, kv_heads) | {
-            f"a head size among {_PACKED_HEAD_SIZES}": head_size in _PACKED_HEAD_SIZES,
-            "under 4096 rows": len(plan.page_table) < 4096,
-            f"a page size that divides {_BLOCK}": _BLOCK % page_size == 0,
-        }
-        if self._falls_back(PAGED_ATTENTION, limits):
-            return super().paged_attention(queries, cache, plan)
-
         # A graph's shapes are fixed, so it has the padding row even if this batch needs none.
         table, pad_row = plan.page_table, self.uses_graphs or sum(plan.host.queries) < tokens
         if pad_row:
@@ -114,7 +120,7 @@ class VendorOperations(Platform):
                 table = table[:, : max(-(-max(plan.host.kv) // page_size), 1)]
             cache, table = _gather_blocks(cache, table)
         is_masked = plan.causal and plan.max_queries > 1
-        output: Tensor = self._vendor.npu_fused_infer_attention_score(
+        output, log_sums = self._vendor.npu_fused_infer_attention_score(
             queries.contiguous(),
             *(half.flatten(2).contiguous() for half in cache),  # [blocks, block, G * D]
             input_layout="TND",
@@ -125,9 +131,10 @@ class VendorOperations(Platform):
             block_size=_BLOCK,
             atten_mask=self._causal_mask if is_masked else None,
             sparse_mode=_CAUSAL_FROM_THE_END if is_masked else 0,
+            softmax_lse_flag=with_log_sums,
             **length_arguments(plan.host, tokens, pad_row=pad_row),
-        )[0]
-        return output
+        )
+        return output, log_sums
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         rows, _, heads, head_size = queries.shape
@@ -168,6 +175,15 @@ def _attention_limits(queries: Tensor, kv_heads: int) -> dict[str, bool]:
         "float16 or bfloat16": queries.dtype in (torch.float16, torch.bfloat16),
         "at most 256 heads, 64 to a group": heads <= min(256, 64 * kv_heads),
         "under 65535 channels": heads * head_size < 65535,
+    }
+
+
+def _paged_limits(queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> dict[str, bool]:
+    _, page_size, kv_heads, head_size = cache.keys.shape
+    return _attention_limits(queries, kv_heads) | {
+        f"a head size among {_PACKED_HEAD_SIZES}": head_size in _PACKED_HEAD_SIZES,
+        "under 4096 rows": len(plan.page_table) < 4096,
+        f"a page size that divides {_BLOCK}": _BLOCK % page_size == 0,
     }
 
 

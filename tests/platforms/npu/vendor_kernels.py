@@ -28,6 +28,7 @@ def npu_fused_infer_attention_score(
     num_key_value_heads=0,
     sparse_mode=0,
     block_size=0,
+    softmax_lse_flag=False,
 ):
     kv_heads = num_key_value_heads or num_heads
     assert query.dtype in HALVES and query.dtype == key.dtype == value.dtype, "16-bit operands only"
@@ -56,8 +57,11 @@ def npu_fused_infer_attention_score(
         rows = _paged_rows(
             query, key, value, block_table, actual_seq_lengths, actual_seq_lengths_kv
         )
-    output = torch.cat([_attend(*row, scale, atten_mask, sparse_mode) for row in rows])
-    return output.view_as(query).to(query.dtype), torch.empty(0)
+    attended = [_attend(*row, scale, atten_mask, sparse_mode) for row in rows]
+    output, log_sums = map(torch.cat, zip(*attended, strict=True))
+    if softmax_lse_flag:
+        assert input_layout == "TND" and not sparse_mode, "only these log-sums are emulated"
+    return output.view_as(query).to(query.dtype), log_sums if softmax_lse_flag else torch.empty(0)
 
 
 def _paged_rows(query, key, value, table, query_ends, kv_lengths):
@@ -92,7 +96,8 @@ def _attend(queries, keys, values, scale, template, sparse_mode):
         weights = weights.masked_fill(hidden.all(-1, keepdim=True), 0)
     else:
         weights = scores.softmax(-1)
-    return torch.einsum("grqk,kgd->qgrd", weights, values.float()).flatten(1, 2)
+    output = torch.einsum("grqk,kgd->qgrd", weights, values.float()).flatten(1, 2)
+    return output, scores.logsumexp(-1).flatten(0, 1).T[..., None]  # [Q, H, D] and [Q, H, 1]
 
 
 def npu_scatter_pa_kv_cache(
