@@ -35,6 +35,9 @@ class Capabilities:
     follows_scripts: bool = False  # its weights are random, so a client may script its turns
     converses: bool = True
     speaks: bool = True  # reads text aloud on the speech routes
+    # It answers every frame with a frame, and can be neither typed to nor made to answer.
+    speaks_continuously: bool = False
+    follows_instructions: bool = True
 
 
 @dataclass(frozen=True)
@@ -190,12 +193,15 @@ class Conversations(Protocol):
         """Admit a session, or raise `Exhausted` or another `Refused`."""
 
 
-class TextToSpeech(Protocol):
-    capabilities: Capabilities
-
+@runtime_checkable
+class Voiced(Protocol):
     @property
     def voices(self) -> Sequence[str]:
         """Voice names, the default first."""
+
+
+class TextToSpeech(Voiced, Protocol):
+    capabilities: Capabilities
 
     def speak(self, request: SpeechRequest, ticket: Ticket) -> AsyncGenerator[SpeechChunk, None]:
         """Read text aloud. `Refused` comes before any audio, `SpeechCutShort` after it.
@@ -307,8 +313,14 @@ class Model:
         return f"transcribe{remedy}"
 
     @property
+    def voiced_facet(self) -> Voiced | None:
+        """Conversations have the voices of the text to speech, or else may name their own."""
+        facet = self.facets.text_to_speech or self.facets.conversations
+        return facet if isinstance(facet, Voiced) else None
+
+    @property
     def voices(self) -> Sequence[str]:
-        return self.facets.text_to_speech.voices if self.facets.text_to_speech else ()
+        return facet.voices if (facet := self.voiced_facet) else ()
 
     @property
     def max_sessions(self) -> int:

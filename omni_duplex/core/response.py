@@ -7,6 +7,8 @@ from omni_duplex.core import events, outputs
 from omni_duplex.core.events import Event, Place, Response
 from omni_duplex.core.items import FunctionCall, History, ItemStatus, Message, Span, new_id
 
+MAX_ENDLESS_CHARACTERS = 65_536  # of an item that never ends: over an hour of speech
+
 
 class ResponsePhase(Enum):
     """Of the response that writes to the conversation. Out-of-band ones come and go beside it."""
@@ -56,7 +58,9 @@ class OpenResponse:
                 )
                 placed = tuple(Span(p.text, at + p.start_sample, at + p.end_sample) for p in parts)
                 spans = (*item.spans, *placed) if item.is_audio else ()
-                self._store(replace(item, text=(item.text or "") + text, spans=spans))
+                item = replace(item, text=(item.text or "") + text, spans=spans)
+                is_endless = self.response.settings.duplex.is_continuous
+                self._store(_bounded(item) if is_endless else item)
                 told.append(events.TextDelta(self._place(item), text, item.is_audio, placed))
             case outputs.Audio(samples=samples):
                 item = self._message(told)
@@ -110,3 +114,12 @@ class OpenResponse:
     def _position(self, item: Message | FunctionCall) -> tuple[bool, str | None]:
         listed = not self.response.out_of_band and item.id in self._history
         return listed, self._history.previous_id(item.id)
+
+
+def _bounded(item: Message) -> Message:
+    """Past the bound it forgets the older half of its text, as a history forgets its items."""
+    if len(text := item.text or "") <= MAX_ENDLESS_CHARACTERS:
+        return item
+    spans = item.spans[len(item.spans) // 2 :]
+    text = "".join(span.text for span in spans) or text[len(text) // 2 :]
+    return replace(item, text=text, spans=spans)

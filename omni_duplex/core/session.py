@@ -29,6 +29,7 @@ from omni_duplex.core.settings import ReadAloud, Settings
 MAX_OUT_OF_BAND_RESPONSES = 16
 # Audio that nobody took for speech stays this long, in case the client commits it anyway.
 KEPT_QUIET_S = 10
+_PAUSE_S = 1
 _AFTER_SILENCE = "(The user has said nothing for a while. Briefly ask if they are still there.)"
 
 
@@ -49,10 +50,17 @@ class Session:
         self._seed = self._seed_of(settings)
         self._answered_if_words: set[str] = set()  # committed clips that await their transcript
         self._idle_from_sample = 0  # of the input: where the last turn ended, or will have played
+        self._last_text_sample = 0  # of the input: where the model last said a word
 
     @property
     def is_responding(self) -> bool:
         return bool(self._responses)
+
+    @property
+    def is_speaking(self) -> bool:
+        """In a response, or if that never ends, in a part of it that has words."""
+        is_paused = self._input.end_sample - self._last_text_sample > _PAUSE_S * self.rate_hz
+        return self.is_responding and not (self.settings.duplex.is_continuous and is_paused)
 
     @property
     def has_begun(self) -> bool:
@@ -254,6 +262,8 @@ class Session:
         if output.response_id not in self._responses:
             return []
         self._end_idleness(len(output.samples) if isinstance(output, outputs.Audio) else 0)
+        if isinstance(output, outputs.Text):
+            self._last_text_sample = self._input.end_sample
         if isinstance(output, Ended):
             return self._finish(output, "end") + self._answer_if_owed()
         return self._responses[output.response_id].add(output)

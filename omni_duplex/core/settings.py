@@ -93,6 +93,7 @@ class Duplex:
     model_decides: bool = False  # the model starts responses by itself, if it is able to
     force_listen_count: int = 0  # opening frames; for a turn-based model, seconds
     silence_gate: bool = True
+    is_continuous: bool = False  # every frame goes in one response, which never ends by itself
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import (
@@ -12,8 +12,11 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from pydantic import BaseModel, ValidationError
 
 from omni_duplex.core.errors import SetupError
+
+_Config = TypeVar("_Config", bound=BaseModel)
 
 
 def fetch(name_or_folder: str, patterns: Sequence[str], revision: str | None = None) -> Path:
@@ -64,3 +67,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object.")
     return content
+
+
+def read_config_file(schema: type[_Config], path: Path) -> _Config:
+    try:
+        return schema.model_validate(read_json(path))
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        key = ".".join(map(str, first["loc"]))
+        raise SetupError(f"{path} has no usable {key}: {first['msg']}.") from None

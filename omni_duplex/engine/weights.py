@@ -48,8 +48,8 @@ class Checkpoint:
         return tensor
 
 
-def open_safetensors(folder: Path) -> Checkpoint:
-    index, files = folder / "model.safetensors.index.json", {"model.safetensors"}
+def open_safetensors(folder: Path, name: str = "model.safetensors") -> Checkpoint:
+    index, files = folder / f"{name}.index.json", {name}
     if index.exists():
         if not isinstance(weight_map := read_json(index).get("weight_map"), dict):
             raise SetupError(f"{index} lacks its weight_map.")
@@ -61,7 +61,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
         except SafetensorError as error:
             raise SetupError(f"{folder / file} is damaged: {error}") from error
         names = shard.keys()  # type: ignore[no-untyped-call]
-        readers |= {name: partial(shard.get_tensor, name) for name in names}
+        readers |= {each: partial(shard.get_tensor, each) for each in names}
     return Checkpoint(str(folder), readers)
 
 
@@ -149,6 +149,12 @@ class Weights:
         """A 1-D convolution as a layer over windows [..., size * inputs], oldest frame first."""
         weight = self.get(f"{name}.weight", outputs, inputs, size).mT.flatten(1)
         return self.platform.linear(weight, self.get(f"{name}.bias", outputs))
+
+    def codebook(self, sums_name: str, size: int, width: int) -> Tensor:
+        """[size, width] in float32. The file holds each entry's sum and count from training."""
+        wide = self.as_type(torch.float32)
+        usage = wide.get("cluster_usage", size).clamp(min=1e-5)
+        return wide.get(sums_name, size, width) / usage[:, None]
 
     def norm(self, name: str, size: int, epsilon: float = 1e-5) -> Norm:
         return Norm(self.get(f"{name}.weight", size), self.get(f"{name}.bias", size), epsilon)

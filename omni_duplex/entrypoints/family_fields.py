@@ -11,10 +11,12 @@ from omni_duplex.entrypoints.errors import invalid_field
 from omni_duplex.models.speech_options import read_options
 
 
-def read_family_fields(tts: TextToSpeech, fields: Mapping[str, object], voice: Voice) -> object:
+def read_family_fields(
+    tts: TextToSpeech | None, fields: Mapping[str, object], voice: Voice
+) -> object:
     """The request's `model_options`, or a `Refused` that names the field."""
     try:
-        options = read_options(tts, fields, voice)
+        options = tts and read_options(tts, fields, voice)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         raise invalid_field(first, first["loc"]) from None

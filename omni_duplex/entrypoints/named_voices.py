@@ -90,11 +90,11 @@ class NamedVoices:
         else:
             clip, fields = await decode_reference(content, ticket), {}
             voice = Voice(reference=replace(clip, transcript=record.ref_text or ""))
-        read_family_fields(self._model.text_to_speech, fields, voice)
+        read_family_fields(self._model.facets.text_to_speech, fields, voice)
         return voice
 
     def _is_built_in(self, name: str) -> bool:
-        return catalog_of(self._model.text_to_speech).knows(name)
+        return catalog_of(self._model.voiced_facet).knows(name)
 
     def _required_files(self) -> VoiceFiles:
         if not self._model.capabilities.clones_voices:

@@ -23,13 +23,14 @@ from omni_duplex.core.errors import Exhausted, Refused, SpeechCutShort
 from omni_duplex.core.items import Message
 from omni_duplex.core.model import Conversation, Heard, Model, ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Audio, Ended, Ending, Output, Scanned, SpeechEnded, UnitEnded
-from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.priority import Priority, Ticket
-from omni_duplex.core.settings import ReadAloud, Sampling, Settings, Transcription, Voice
+from omni_duplex.core.settings import Duplex, ReadAloud, Sampling, Settings, Transcription, Voice
 
 __all__ = ["CHECKS"]
 
 _SETTINGS = Settings(max_output_tokens=12)
+_CONTINUOUS = Settings(turn_detection=None, duplex=Duplex(model_decides=True, is_continuous=True))
 _SPEECH_S = 2
 _QUIET_S = 0.3  # after this long without an output, no more is expected
 
@@ -86,8 +87,10 @@ async def _assert_refused(work: Awaitable[object], kind: type[Refused], what: st
         raise AssertionError(f"{what} did not raise {kind.__name__}")
 
 
-async def _open(model: Model, stack: AsyncExitStack) -> Conversation:
-    conversation = await model.conversations.open(_SETTINGS)
+async def _open(
+    model: Model, stack: AsyncExitStack, settings: Settings = _SETTINGS
+) -> Conversation:
+    conversation = await model.conversations.open(settings)
     stack.push_async_callback(conversation.close)
     return conversation
 
@@ -138,6 +141,8 @@ async def _admission(model: Model) -> None:
 
 @_check("conversations")
 async def _responses(model: Model) -> None:
+    if model.capabilities.speaks_continuously:
+        return await _endless_response(model)
     names, outputs = ["a", "b", "c"], []  # several, since random weights may end one at once
     async with AsyncExitStack() as stack:
         conversation = await _open(model, stack)
@@ -151,10 +156,47 @@ async def _responses(model: Model) -> None:
     for _, own in groupby(filter(_id, outputs), _id):
         assert isinstance([*own][-1], Ended), "a response has output after its Ended"
     _join_audio([each.samples for each in outputs if isinstance(each, Audio)], "three responses")
+    return None
+
+
+async def _endless_response(model: Model) -> None:
+    async with AsyncExitStack() as stack:
+        conversation = await _open(model, stack, _CONTINUOUS)
+        with suppress(Refused):
+            conversation.respond(ResponseRequest("a", _CONTINUOUS, ()))
+            raise AssertionError("a model without turns took a request to respond")
+        heard, outputs = await _hear_frames(model, conversation, 5)
+        conversation.flush()
+        outputs += await _rest(conversation)
+    assert len({_id(each) for each in outputs} - {None}) == 1, "not one response"
+    assert not any(isinstance(each, Ended) for each in outputs), "the response ended"
+    said = _join_audio([each.samples for each in outputs if isinstance(each, Audio)], "5 frames")
+    assert len(said) * conversation.rate_hz == heard * OUTPUT_RATE_HZ, "not as much said as heard"
+
+
+async def _hear_frames(
+    model: Model, conversation: Conversation, count: int
+) -> tuple[int, list[Output]]:
+    """How many samples they are, and their outputs."""
+    size = count * round((model.conversations.frame_s or 0) * conversation.rate_hz)
+    conversation.hear(Heard(np.resize(_speech(conversation.rate_hz), size)))
+    return size, [each for _ in range(count) for each in await _until(conversation, UnitEnded)]
+
+
+async def _cancel_endless_response(model: Model) -> None:
+    async with AsyncExitStack() as stack:
+        conversation = await _open(model, stack, _CONTINUOUS)
+        _, before = await _hear_frames(model, conversation, 2)
+        conversation.cancel(first := next(filter(None, map(_id, before))))
+        _, after = await _hear_frames(model, conversation, 2)
+    assert first not in map(_id, after), "a cancelled response went on"
+    assert any(map(_id, after)), "no response followed the cancelled one"
 
 
 @_check("conversations")
 async def _cancel(model: Model) -> None:
+    if model.capabilities.speaks_continuously:
+        return await _cancel_endless_response(model)
     async with AsyncExitStack() as stack:
         conversation = await _open(model, stack)
         _ask(conversation, "a")
@@ -171,6 +213,7 @@ async def _cancel(model: Model) -> None:
     assert order == ["b", "c"], f"a cancelled response went on: {order}"
     endings = {each.ending for each in outputs if isinstance(each, Ended)}
     assert endings <= {Ending.COMPLETED, Ending.MAX_OUTPUT_TOKENS}, f"ended as {endings}"
+    return None
 
 
 @_check("conversations")
@@ -192,8 +235,9 @@ async def _positions(model: Model) -> None:
 @_check("conversations")
 async def _frames(model: Model) -> None:
     frame_s, outputs = model.conversations.frame_s, []
+    settings = _CONTINUOUS if model.capabilities.speaks_continuously else _SETTINGS
     async with AsyncExitStack() as stack:
-        conversation = await _open(model, stack)
+        conversation = await _open(model, stack, settings)
         assert conversation.is_duplex == (frame_s is not None), "is_duplex contradicts frame_s"
         if frame_s is None:
             return
@@ -215,10 +259,12 @@ async def _close_in_mid_work(model: Model) -> None:
     for has_begun in False, True:
         async with AsyncExitStack() as stack:
             conversation = await _open(model, stack)
-            _ask(conversation, "a")
+            is_asked = not model.capabilities.speaks_continuously
+            if is_asked:
+                _ask(conversation, "a")
             conversation.hear(Heard(_speech(conversation.rate_hz)))
             if has_begun:
-                await _until(conversation, Audio, Ended)
+                await _until(conversation, Audio, Ended if is_asked else UnitEnded)
 
 
 async def _speak(model: Model, voice: Voice, *, whole: bool = True) -> Samples:

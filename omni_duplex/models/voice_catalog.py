@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 from omni_duplex.core.errors import Refused
-from omni_duplex.core.model import TextToSpeech
+from omni_duplex.core.model import Voiced
 from omni_duplex.core.settings import Voice
 
 DEFAULT_ALIAS = "default"
@@ -46,6 +46,7 @@ class VoiceCatalog:
     languages: Mapping[str, str | None]  # by voice, the default first: BCP-47, or None if unstated
     unserved: Mapping[str, str] = field(default_factory=dict)  # start of a name -> why it is not
     takes_any_name: bool = False  # a speech request's own fields make the voice, not its name
+    file_suffix: str = ""  # which a name may end in, since other servers name a voice by its file
 
     @cached_property
     def by_language(self) -> Mapping[str | None, list[str]]:
@@ -57,7 +58,7 @@ class VoiceCatalog:
 
     def knows(self, name: str) -> bool:
         """Whether `choose` takes this name."""
-        return name.lower() in self._lower_names
+        return name.lower().removesuffix(self.file_suffix) in self._lower_names
 
     @cached_property
     def _lower_names(self) -> frozenset[str]:
@@ -69,7 +70,7 @@ class VoiceCatalog:
         name = DEFAULT_ALIAS if asked.name is None else asked.name
         if name in self.languages and asked.name:
             return asked
-        alias = name.lower()
+        alias = name.lower().removesuffix(self.file_suffix)
         if asked.name and (known := [each for each in self.languages if each.lower() == alias]):
             return replace(asked, name=known[0])
         if alias != DEFAULT_ALIAS and alias not in _ALIASES:
@@ -129,8 +130,8 @@ class _Catalogued(Protocol):
     catalog: VoiceCatalog
 
 
-def catalog_of(tts: TextToSpeech | None) -> VoiceCatalog:
+def catalog_of(facet: Voiced | None) -> VoiceCatalog:
     """A facet states its voices' languages, if it knows them, in an attribute `catalog`."""
-    if isinstance(tts, _Catalogued):
-        return tts.catalog
-    return VoiceCatalog(dict.fromkeys(tts.voices if tts else ()))
+    if isinstance(facet, _Catalogued):
+        return facet.catalog
+    return VoiceCatalog(dict.fromkeys(facet.voices if facet else ()))

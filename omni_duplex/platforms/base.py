@@ -244,7 +244,7 @@ class Platform(ABC):
         """
         _, heads, head_size = queries.shape
         output = queries.new_zeros(len(queries) // 2, heads, head_size)
-        grouped = queries.unflatten(1, (cache.keys.shape[2], -1))  # [2B, G, H / G, D]
+        grouped = torch.unflatten(queries, 1, (cache.keys.shape[2], -1))  # [2B, G, H / G, D]
         for pair in range(sum(plan.host.queries) // 2):
             rows = 2 * pair, 2 * pair + 1
             held = [self._read_row(cache, plan, row, queries.dtype) for row in rows]

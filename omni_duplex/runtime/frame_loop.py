@@ -81,9 +81,13 @@ class DuplexConversation(BaseConversation, ABC):
         self._awake = asyncio.Event()
         self._is_prepared = False
         self._input_has_ended = False  # by a commit, with no audio since
-        self._frame_index = 0
+        self.frame_index = 0  # of the next, in the input
         self._response: _Response | None = None
         self._told: deque[Message] = deque(maxlen=MAX_ITEMS)
+
+    @property
+    def is_responding(self) -> bool:
+        return self._response is not None
 
     # What a model supplies
 
@@ -156,7 +160,7 @@ class DuplexConversation(BaseConversation, ABC):
     def flush(self) -> None:
         super().flush()
         self.frames.end_frame()
-        self._input_has_ended = True
+        self._input_has_ended = not self.settings.duplex.is_continuous  # which has no end to reach
         self._awake.set()
 
     def clear(self) -> None:
@@ -262,7 +266,7 @@ class DuplexConversation(BaseConversation, ABC):
     async def _run_frame(self, frame: Frame, response: _Response | None, ticket: Ticket) -> None:
         settings = response.settings if response else self.settings
         budget = response.token_budget if response else settings.max_output_tokens
-        index, self._frame_index = self._frame_index, self._frame_index + 1
+        index, self.frame_index = self.frame_index, self.frame_index + 1
         output = await self.step(frame, settings, budget, ticket)
         if response and self._response is not response and not output.is_listen:
             self.interrupt()  # its response was cancelled meanwhile

@@ -17,6 +17,7 @@ from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.runtime.input_pipeline import InputPipeline
 
 MAX_PENDING_MESSAGES = 1024
+_FRESH_S = 0.25
 
 
 @dataclass(eq=False)
@@ -55,6 +56,10 @@ class Start:
 
 
 Work: TypeAlias = Frame | Message | Start
+
+
+def _is_older(work: Work, than: Frame, by_s: float) -> bool:
+    return isinstance(work, Frame) and than.arrived_s - work.arrived_s > by_s
 
 
 class FrameQueue:
@@ -115,6 +120,18 @@ class FrameQueue:
         work = self._work.popleft() if self._work else None
         self._frame_count -= isinstance(work, Frame)
         return work
+
+    def skip_stale(self, max_lag_s: float) -> int:
+        """Once the oldest frame arrived so long before the newest, drop all but the fresh ones.
+
+        Audio that came all at once is thus heard whole. Returns the number dropped.
+        """
+        work, skipped = self._work, 0
+        if work and isinstance(newest := work[-1], Frame) and _is_older(work[0], newest, max_lag_s):
+            while _is_older(work[0], newest, _FRESH_S):
+                self.take()
+                skipped += 1
+        return skipped
 
     def _put(self, work: Work) -> None:
         self._work.append(work)

@@ -46,6 +46,7 @@ class InputConfig:
     # background work, for clients that ask.
     needs_transcripts: bool = False
     makes_drafts: bool = True  # if it needs transcripts
+    flags_speech: bool = True  # in frames; if not, the detector runs only for turn detection
 
 
 class _Block(NamedTuple):
@@ -86,7 +87,7 @@ class InputPipeline:
         self._tasks = tasks
         self._tickets = tickets
         self._buffer = AudioBuffer()
-        self._vad = VadStream(config.detector, config.rate_hz)
+        self._vad = VadStream(config.detector, config.rate_hz, config.flags_speech)
         # Both queues are bounded by the samples counted here. None stands for a reset.
         self._blocks: asyncio.Queue[_Block | None] = asyncio.Queue()
         self._clips: asyncio.Queue[_Clip] = asyncio.Queue()

@@ -115,8 +115,11 @@ class VadStream:
     Boundaries do not depend on how the audio was cut into appends. They count samples at `rate_hz`.
     """
 
-    def __init__(self, detector: VoiceDetector, rate_hz: int = RATE_HZ) -> None:
+    def __init__(
+        self, detector: VoiceDetector, rate_hz: int = RATE_HZ, flags_speech: bool = True
+    ) -> None:
         self._detector = detector
+        self._flags_speech = flags_speech  # also where no boundaries are asked for
         self._rate_hz = rate_hz
         self._resampler = Resampler(rate_hz, RATE_HZ)
         self._state: _Floats = np.zeros(_STATE_SHAPE, np.float32)
@@ -157,7 +160,9 @@ class VadStream:
         threshold = (detection or TurnDetection()).threshold
         for offset in range(0, len(samples), MAX_JOB_FRAMES * FRAME_SAMPLES):
             block = samples[offset : offset + MAX_JOB_FRAMES * FRAME_SAMPLES]
-            for frame, probability in await self._rate(block):
+            for frame, probability in await self._rate(
+                block, bool(detection) or self._flags_speech
+            ):
                 self._count(probability, threshold)
                 has_speech |= self._speech_frames >= MIN_SPEECH_FRAMES
                 if detection is None:
@@ -171,13 +176,15 @@ class VadStream:
                 outputs.append(Scanned(self._position(self._read_samples)))
         return Scan(outputs, has_speech)
 
-    async def _rate(self, samples: Samples) -> list[tuple[Samples, float]]:
+    async def _rate(self, samples: Samples, is_wanted: bool) -> list[tuple[Samples, float]]:
         unread = np.concatenate([self._unread, samples])
         frame_count = (len(unread) - CONTEXT_SAMPLES) // FRAME_SAMPLES
         self._unread = unread[frame_count * FRAME_SAMPLES :]
         if not frame_count:
             return []
         frames = sliding_window_view(unread, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
+        if not is_wanted:
+            return [(frame, 0.0) for frame in frames[:, CONTEXT_SAMPLES:]]
         probabilities, self._state = await self._detector.rate(frames := frames.copy(), self._state)
         return list(zip(frames[:, CONTEXT_SAMPLES:], probabilities.tolist(), strict=True))
 

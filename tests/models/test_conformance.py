@@ -31,6 +31,7 @@ CASES = {
     "cascade": ("cascade", {CONVERSES, SPEAKS, TRANSCRIBES}, pytest.mark.advanced_model),
     "kokoro": (None, {SPEAKS}, None),  # a folder that is made when it is needed
     "minicpmo": (str(TINY), {CONVERSES, SPEAKS}, pytest.mark.core_model),
+    "moshi": (str(TINY.parent / "moshi-tiny/personaplex"), {CONVERSES}, pytest.mark.core_model),
     "piper": ("en_US-ljspeech-medium", {SPEAKS}, None),
     "qwen3_tts": (
         str(TINY.parent / "qwen3-tts-tiny/custom-voice"),

@@ -30,6 +30,7 @@ class DecoderConfig:
     normalizes_heads: bool
     biased_qkv: bool
     biased_output: bool
+    has_final_norm: bool = True
 
     @classmethod
     def parse(cls, config: Mapping[str, Any], family: str) -> "DecoderConfig":
@@ -109,7 +110,9 @@ class Decoder:
             _Layer(replace(weights / "layers" / each, is_fp8=each < fp8_layers), config)
             for each in range(config.layers)
         ]
-        self._final_norm = weights.get("norm.weight", config.width)
+        self._final_norm = None
+        if config.has_final_norm:
+            self._final_norm = weights.get("norm.weight", config.width)
 
     def __call__(
         self,
@@ -117,17 +120,23 @@ class Decoder:
         caches: Sequence[LayerCache],
         plan: AttentionPlan,
         attend: Callable[[Tensor, LayerCache, AttentionPlan], Tensor] | None = None,
+        rotation: Rotation | None = None,
     ) -> Tensor:
-        """Embeddings [T, C] to final-norm hidden states [T, C]. Attention is paged by default."""
+        """Embeddings [T, C] to final-norm hidden states [T, C].
+
+        By default attention is paged, and the rotation is that of the plan's positions.
+        """
         ops, epsilon = self.platform, self.config.epsilon
         attend = attend or ops.paged_attention
-        rotation, residual = self._rotation(plan.positions), None
+        rotation, residual = rotation or self._rotation(plan.positions), None
         for layer, cache in zip(self._layers, caches, strict=True):
             x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, epsilon)
             queries = ops.store_qkv(layer.qkv(x), cache, plan, layer.head_norm, rotation)
             x = layer.output(attend(queries, cache, plan).flatten(1))
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, epsilon)
             x = layer.down(ops.swiglu(layer.gate_up(x)))
+        if self._final_norm is None:
+            return x if residual is None else x + residual
         return ops.add_rms_norm(x, residual, self._final_norm, epsilon)[0]
 
     def move(

@@ -207,8 +207,7 @@ class Connection:
     def _overdue(self) -> CloseReason | None:
         now_s, limits, service = time.monotonic(), self._limits, self._service
         translation = self.translation
-        is_speaking = self._session.is_responding or translation.playout.is_playing
-        is_responding = is_speaking and self.phase is Phase.CONNECTED
+        is_responding = translation.is_speaking and self.phase is Phase.CONNECTED
         if not service.model.healthy:
             return FAILED
         if service.stopping.is_set() or (service.draining.is_set() and not is_responding):
@@ -259,7 +258,10 @@ class Connection:
         """The last event comes after the slot is free, so its reader can reconnect at once."""
         try:
             try:
-                ending = Ending.CLIENT_CANCELLED if reason in LEFT else Ending.FAILED
+                # A response that lasts as long as its session has not failed by ending with it.
+                is_endless = self.translation.config.is_continuous and reason is not FAILED
+                unfinished = Ending.COMPLETED if is_endless else Ending.FAILED
+                ending = Ending.CLIENT_CANCELLED if reason in LEFT else unfinished
                 self.translation.tell(self._session.end_responses(ending, reason.message))
             finally:
                 await asyncio.wait(tasks)

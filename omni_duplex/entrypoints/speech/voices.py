@@ -52,7 +52,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("", **v1_route())
     async def voices() -> Voices:
-        catalog = catalog_of(service.model.text_to_speech)
+        catalog = catalog_of(service.model.voiced_facet or service.model.text_to_speech)
         uploads = await service.voices.records()
         languages = {**catalog.languages, **dict.fromkeys(each.name for each in uploads)}
         for name in OPENAI_VOICES:

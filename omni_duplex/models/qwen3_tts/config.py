@@ -3,12 +3,11 @@
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from omni_duplex.core.errors import SetupError
-from omni_duplex.engine.hub import read_json
+from omni_duplex.engine.hub import read_config_file
 from omni_duplex.engine.layers.decoder import DecoderConfig
 from omni_duplex.models.qwen3_tts import CODEC_FOLDER
 
@@ -133,22 +132,12 @@ class Config(NamedTuple):
     generation: GenerationConfig
 
 
-_File = TypeVar("_File", bound=_Section)
-
-
 def read_config(folder: Path) -> Config:
     generation = folder / "generation_config.json"
     return Config(
-        _read(ModelConfig, folder / "config.json"),
-        _read(CodecConfig, folder / CODEC_FOLDER / "config.json"),
-        _read(GenerationConfig, generation) if generation.exists() else GenerationConfig(),
+        read_config_file(ModelConfig, folder / "config.json"),
+        read_config_file(CodecConfig, folder / CODEC_FOLDER / "config.json"),
+        read_config_file(GenerationConfig, generation)
+        if generation.exists()
+        else GenerationConfig(),
     )
-
-
-def _read(schema: type[_File], path: Path) -> _File:
-    try:
-        return schema.model_validate(read_json(path))
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        key = ".".join(map(str, first["loc"]))
-        raise SetupError(f"{path} has no usable {key}: {first['msg']}.") from None

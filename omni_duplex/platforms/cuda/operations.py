@@ -156,7 +156,7 @@ class TritonPlatform(Platform):
         shares, log_sums = self._attend(queries, cache, plan, is_paired=True)
         assert log_sums is not None
         shares, log_sums = (
-            each.unflatten(0, (-1, 2)).transpose(1, 2).flatten(2, 3).contiguous()
+            torch.unflatten(each, 0, (-1, 2)).transpose(1, 2).flatten(2, 3).contiguous()
             for each in (shares, log_sums)
         )
         return self._merge(shares, log_sums, queries.dtype)

@@ -101,8 +101,8 @@ class VendorOperations(Platform):
         if self._falls_back(PAGED_ATTENTION, _paged_limits(queries, cache, plan)):
             return super().paired_attention(queries, cache, plan)
         output, log_sums = self._attend(queries, cache, plan, with_log_sums=True)
-        shares = log_sums.unflatten(0, (-1, 2)).softmax(1)  # [B, 2, H, 1]
-        return (output.unflatten(0, (-1, 2)) * shares).sum(1).to(queries.dtype)
+        shares = torch.unflatten(log_sums, 0, (-1, 2)).softmax(1)  # [B, 2, H, 1]
+        return (torch.unflatten(output, 0, (-1, 2)) * shares).sum(1).to(queries.dtype)
 
     def _attend(
         self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, *, with_log_sums: bool

@@ -111,7 +111,7 @@ class Config:
 
     @property
     def catalog(self) -> VoiceCatalog:
-        return catalog_of(self.service.model.facets.text_to_speech)
+        return catalog_of(self.service.model.voiced_facet)
 
     @property
     def unmet_language(self) -> str | None:
@@ -174,8 +174,15 @@ class Config:
         return options.auto_response and (has_no_detector or self.dialect is Dialect.LIVE)
 
     @property
+    def is_continuous(self) -> bool:
+        """The client takes all the frames of a model that has no turns, in one response."""
+        return self.leaves_turns_to_model and self.service.model.capabilities.speaks_continuously
+
+    @property
     def turn_detection(self) -> Detection | None:
         """A model that cannot decide when to speak takes its turns by voice detection."""
+        if self.is_continuous and self.options.turn_detection:  # only to time the user's words
+            return Detection(create_response=False, interrupt_response=False)
         if self.leaves_turns_to_model and not self.service.model.capabilities.decides_to_listen:
             return self.options.turn_detection or Detection()
         return self.options.turn_detection
@@ -193,12 +200,12 @@ class Config:
         seeded = core.ReadAloud if options.task_type == "Base" else core.UserMessage
         tools = tuple(core.Tool(t.name, t.description, t.parameters) for t in options.tools)
         detection = _turn_detection(self.turn_detection)
+        if detection and (self.transcribes_only or capabilities.speaks_continuously):
+            detection = replace(detection, create_response=False)
         transcription = _transcription(options.transcription)
         if self.transcribes_only:
-            return core.Settings(
-                turn_detection=detection and replace(detection, create_response=False),
-                transcription=transcription or core.Transcription(),
-            )
+            transcription = transcription or core.Transcription()
+            return core.Settings(turn_detection=detection, transcription=transcription)
         return core.Settings(
             instructions=core.Instructions(options.instructions)
             if options.instructions.strip()
@@ -225,9 +232,11 @@ class Config:
             tool_choice=_tool_choice(options.tool_choice, tools),
             parallel_tool_calls=options.parallel_tool_calls,
             duplex=core.Duplex(
-                model_decides=self.leaves_turns_to_model and capabilities.decides_to_listen,
+                model_decides=capabilities.speaks_continuously
+                or (self.leaves_turns_to_model and capabilities.decides_to_listen),
                 force_listen_count=options.force_listen_count,
                 silence_gate=options.silence_gate,
+                is_continuous=self.is_continuous,
             ),
             max_lead_s=_MAX_LEAD_S if self.is_paced else None,
             model_options=self.model_options,

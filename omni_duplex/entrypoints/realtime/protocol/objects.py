@@ -58,6 +58,8 @@ def session_object(session_id: str, config: Config) -> Json:
         values["overlap_policy"] = config.overlap_policy
         _place(session, values, {**tables.DUPLEX_ONLY, **tables.EXTRA_BODY, **config.model_places})
         session |= {"type": "realtime", "capabilities": asdict(capabilities)}
+        if frame_s := config.facet.frame_s:  # under the name that vllm-omni's client reads
+            session["capabilities"]["chunk_period_ms"] = round(1000 * frame_s)
     if warnings := unmet_requests(config):
         session["warnings"] = [{"code": code, "message": text} for code, text in warnings.items()]
     return session
@@ -73,6 +75,10 @@ def unmet_requests(config: Config) -> dict[str, str]:
         unmet["ref_audio_not_cloned"] = "This model cannot clone ref_audio and uses its own voice."
     if config.options.tools and not capabilities.calls_tools:
         unmet["tools_not_called"] = "This model cannot call tools and is not shown them."
+    if config.settings.instructions and not capabilities.follows_instructions:
+        unmet["instructions_not_read"] = "This model takes no instructions."
+    if capabilities.speaks_continuously and not config.transcribes_only:
+        unmet |= _unmet_by_continuous_model(config)
     if message := config.unmet_language:
         unmet["language_not_spoken"] = message
     if config.turn_detection and config.turn_detection.type == "semantic_vad":
@@ -83,6 +89,19 @@ def unmet_requests(config: Config) -> dict[str, str]:
     if ignored := [*ineffective_options(config.options), *config.unread]:
         unmet["settings_ignored"] = f"These settings have no effect: {', '.join(ignored)}."
     return unmet | _overruled(config)
+
+
+def _unmet_by_continuous_model(config: Config) -> dict[str, str]:
+    options, unmet = config.options, {}
+    detection = options.turn_detection
+    expects_answers = options.auto_response and detection and detection.create_response
+    if not (config.is_continuous or expects_answers):
+        unmet["responses_not_requested"] = (
+            "This model speaks when it chooses to: response.create is not awaited, nor obeyed."
+        )
+    if options.speed != 1:
+        unmet["speed_not_applied"] = "This model speaks at its own speed."
+    return unmet
 
 
 def _overruled(config: Config) -> dict[str, str]:

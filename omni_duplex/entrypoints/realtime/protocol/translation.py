@@ -86,6 +86,11 @@ class Translation(ABC):
 
     # Output
 
+    @property
+    def is_speaking(self) -> bool:
+        is_playing = self.playout.is_playing and not self.config.is_continuous
+        return is_playing or self._session.is_speaking
+
     def tell(self, told: Sequence[events.Event], config: Config | None = None) -> None:
         """`config` is what a response that begins among these events runs with."""
         self._count(told)
@@ -101,7 +106,7 @@ class Translation(ABC):
     def tick(self, start_s: float, packet_s: float) -> None:
         """Play the packet that is due `start_s` into a paced session."""
         packet = self.playout.take(round(packet_s * OUTPUT_RATE_HZ))
-        if packet.has_speech:
+        if packet.words if self.config.is_continuous else packet.has_speech:
             self.last_played_s = time.monotonic()
         self._report_packet(packet, start_s)
         if self._microphone.left_s < -_INPUT_PATIENCE_S:

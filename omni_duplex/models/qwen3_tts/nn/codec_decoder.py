@@ -24,13 +24,6 @@ _LAYER_SCALES = {
 _Layer: TypeAlias = Callable[[Tensor, History], Tensor]
 
 
-def read_codebook(weights: Weights, sums_name: str, size: int, width: int) -> Tensor:
-    """[size, width] in float32. The file holds each entry's sum and count from training."""
-    wide = weights.as_type(torch.float32)
-    usage = wide.get("cluster_usage", size).clamp(min=1e-5)
-    return wide.get(sums_name, size, width) / usage[:, None]
-
-
 class _ScalesFolded(NamedTuple):
     """With each branch's scale in its last matrix, the transformer is a plain Llama."""
 
@@ -121,7 +114,7 @@ def _read_code_table(weights: Weights, config: CodecDecoderConfig) -> Tensor:
         projection = side.get("output_proj.weight", config.codebook_dim, width, 1)[..., 0]
         for index in range(count):
             book = side / "vq.layers" / index / "_codebook"
-            entries = read_codebook(book, "embedding_sum", config.codebook_size, width)
+            entries = book.codebook("embedding_sum", config.codebook_size, width)
             tables.append(functional.linear(entries, projection))
     return torch.cat(tables).to(weights.dtype)
 

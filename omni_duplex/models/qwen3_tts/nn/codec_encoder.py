@@ -6,7 +6,6 @@ from torch.nn import functional
 
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.qwen3_tts.config import GROUPS, CodecEncoderConfig
-from omni_duplex.models.qwen3_tts.nn.codec_decoder import read_codebook
 from omni_duplex.platforms.operands import Rotation
 
 
@@ -60,7 +59,7 @@ class _Quantizer:
         size, width = config.codebook_size, config.codebook_dim
         self._projection = weights.get("input_proj.weight", width, config.hidden_size, 1)[..., 0]
         self._codebooks = [
-            read_codebook(weights / "layers" / index / "codebook", "embed_sum", size, width)
+            (weights / "layers" / index / "codebook").codebook("embed_sum", size, width)
             for index in range(count)
         ]
 

@@ -116,10 +116,11 @@ class LiveEvents(Translation):
 
     def begin(self) -> None:
         self._session.configure(self._settings(self.config, self._setup, ""))
-        for message in self._setup.history:
-            self._session.create_item(message)
-        self._setup = self._setup.model_copy(update={"input": []})
+        if not self.config.service.model.capabilities.speaks_continuously:
+            for message in self._setup.history:
+                self._session.create_item(message)
         self._describe("session.started", self._start_event_id)
+        self._setup = self._setup.model_copy(update={"input": []})
 
     async def handle(self, event: Json) -> None:
         kind = event.get("type")

@@ -138,6 +138,8 @@ def notices(config: Config, setup: Setup) -> dict[str, str]:
     if not config.service.model.capabilities.calls_tools:
         found.pop("tools_not_called", None)
         found["delegation_unavailable"] = "This model cannot call tools, so it never delegates."
+    if setup.input and config.service.model.capabilities.speaks_continuously:
+        found["history_not_read"] = "This model takes no typed messages, so it has no history."
     if setup.ignored:
         found["settings_ignored"] = f"These settings have no effect: {', '.join(setup.ignored)}."
     return found

@@ -1,0 +1,1 @@
+"""The networks as batched steps, with the memory that their sessions use."""
