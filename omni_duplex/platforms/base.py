@@ -221,13 +221,18 @@ class Platform(ABC):
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
         """Attend from `queries` [T, H, D] to the cache, which already holds their own keys."""
+        page_size = cache.keys.shape[1]
         output = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         end = 0
         for row, (count, length) in enumerate(zip(*plan.host, strict=True)):
             if not count:
                 continue
             start, end = end, end + count
-            keys, values = (half[None] for half in self._read_row(cache, plan, row, queries.dtype))
+            pages = plan.page_table[row, : -(-length // page_size)]
+            keys, values = (
+                half.flatten(0, 1)[:length].transpose(0, 1)[None]
+                for half in self._read_pages(cache, pages, queries.dtype)
+            )  # [1, G, length, D]
             visible = None
             if plan.causal and count > 1:
                 visible = queries.new_ones(count, length, dtype=torch.bool).tril(length - count)
@@ -241,27 +246,25 @@ class Platform(ABC):
         """[2B, H, D] -> [B, H, D]. Rows 2i and 2i + 1 have a query each, and share one softmax.
 
         So a token can stand at one position for some of its keys, and at another for the rest.
+        This form masks by the device's lengths, so any graph can hold it.
         """
-        _, heads, head_size = queries.shape
-        output = queries.new_zeros(len(queries) // 2, heads, head_size)
-        grouped = torch.unflatten(queries, 1, (cache.keys.shape[2], -1))  # [2B, G, H / G, D]
-        for pair in range(sum(plan.host.queries) // 2):
-            rows = 2 * pair, 2 * pair + 1
-            held = [self._read_row(cache, plan, row, queries.dtype) for row in rows]
-            scores = [grouped[row] @ each.keys.mT for row, each in zip(rows, held, strict=True)]
-            weights = (torch.cat(scores, -1).float() * head_size**-0.5).softmax(-1)
-            first, second = weights.to(queries.dtype).tensor_split([plan.host.kv[rows[0]]], -1)
-            output[pair] = (first @ held[0].values + second @ held[1].values).flatten(0, 1)
-        return output
-
-    def _read_row(
-        self, cache: LayerCache, plan: AttentionPlan, row: int, dtype: torch.dtype
-    ) -> LayerCache:
-        """Each half as [G, length, D]."""
-        length = plan.host.kv[row]
-        pages = plan.page_table[row, : -(-length // cache.keys.shape[1])]
-        halves = self._read_pages(cache, pages, dtype)
-        return LayerCache(*(half.flatten(0, 1)[:length].transpose(0, 1) for half in halves))
+        rows, heads, head_size = queries.shape
+        _, page_size, kv_heads, _ = cache.keys.shape
+        table = plan.page_table
+        if not self.uses_graphs:
+            table = table[:, : max(-(-max(plan.host.kv) // page_size), 1)]
+        length = table.shape[1] * page_size
+        is_held = torch.arange(length, device=table.device) < plan.kv_lengths[:, None]  # [2B, K]
+        keys, values = (
+            self.read_cache(half, table.flatten(), queries.dtype).view(rows, length, kv_heads, -1)
+            for half in cache
+        )
+        scores = queries.reshape(rows, kv_heads, -1, head_size) @ keys.permute(0, 2, 3, 1)
+        scores = torch.where(is_held[:, None, None], scores.float() * head_size**-0.5, -torch.inf)
+        weights = torch.cat([scores[::2], scores[1::2]], -1).softmax(-1)  # [B, G, H / G, 2K]
+        values = torch.where(is_held[..., None, None], values, 0)  # unwritten ones may be NaN
+        values = values.view(rows // 2, 2 * length, kv_heads, -1).transpose(1, 2)
+        return (weights.to(values.dtype) @ values).view(rows // 2, heads, head_size)
 
     def _read_pages(self, cache: LayerCache, pages: Tensor, dtype: torch.dtype) -> LayerCache:
         return LayerCache(*(self.read_cache(half, pages, dtype) for half in cache))

@@ -188,7 +188,7 @@ def _paged_attention(
 def _paired_attention(
     ops: Platform, heads: tuple[int, int, int], lengths: Sequence[int], is_fp8: bool = False
 ) -> None:
-    plan, slots = _plan(ops, [1] * len(lengths), lengths, ops.page_size, False)
+    plan, slots = _plan(ops, [1] * len(lengths) + [0], [*lengths, 0], ops.page_size, False)
     cache = _cache(ops, plan, ops.page_size, heads[1], heads[2], is_fp8)
     queries = _random(ops, len(lengths) + 2, heads[0], heads[2])  # with a pair of padding
     keys, values = (_exact(half.flatten(0, 1)).repeat(heads[0] // heads[1], 1) for half in cache)
