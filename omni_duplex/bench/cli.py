@@ -9,6 +9,7 @@ from pathlib import Path
 
 from omni_duplex.bench.duplex import command as duplex
 from omni_duplex.bench.duplex.plot import draw
+from omni_duplex.bench.frames import command as frames
 from omni_duplex.bench.results import BenchError, read_result
 from omni_duplex.bench.seed_tts import command as seed_tts
 from omni_duplex.bench.speech import command as speech
@@ -27,6 +28,10 @@ def add_commands(subparsers: "_SubParsersAction[ArgumentParser]") -> None:
     parser = command("duplex", "real-time sessions: late units, gaps and first audio", duplex.run)
     _add_server_arguments(parser, "duplex.json")
     duplex.add_arguments(parser)
+
+    parser = command("frames", "calls to Moshi or PersonaPlex: late frames and latency", frames.run)
+    _add_server_arguments(parser, "frames.json")
+    frames.add_arguments(parser)
 
     parser = command("speech", "text to speech under load: first audio and throughput", speech.run)
     _add_server_arguments(parser, "speech.json")

@@ -14,7 +14,7 @@ from tests.support.marks import hardware_marks
 
 SHIPPED = sorted((Path(__file__).parent / "cases").glob("*.json"))
 
-_BENCHMARKS = ("seed-tts", "duplex", "speech")
+_BENCHMARKS = ("seed-tts", "duplex", "frames", "speech")
 _RENAMED = {"seed_tts_locale": "locale", "seed_tts_turns_per_session": "turns_per_session"}
 _NOT_OPTIONS = {
     "baseline",  # the figures of another server

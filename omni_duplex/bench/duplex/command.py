@@ -142,6 +142,8 @@ async def _measure(arguments: Namespace) -> Result:
 
 def _check_model(model: Result, load: Load) -> None:
     can = model.get("capabilities", {})
+    if can.get("speaks_continuously"):
+        raise BenchError(f"{model['id']} answers every frame. Measure it with `bench frames`.")
     if can.get("decides_to_listen") is False:
         raise BenchError(f"{model['id']} does not run in one-second units. Serve MiniCPM-o.")
     if load.scripted and can.get("follows_scripts") is False:

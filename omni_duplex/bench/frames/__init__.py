@@ -1,0 +1,1 @@
+"""`bench frames`: calls to a model that answers every frame."""
