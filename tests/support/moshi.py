@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from omni_duplex.audio.files import reference_clip
+from omni_duplex.audio.pcm import decode_pcm
+from omni_duplex.client import Realtime
 from omni_duplex.core.model import Heard
 from omni_duplex.core.outputs import Audio, Text, UnitEnded
 from omni_duplex.core.settings import Duplex, Instructions, Sampling, Settings, Voice
@@ -131,6 +133,18 @@ def assert_trace(name, pieces, samples):
 async def replay(model, name):
     outputs = await talk(model, settings_of(name), input_of(name))
     assert_trace(name, pieces_of(outputs), sound_of(outputs))
+
+
+async def replay_served(served, name, **fields):
+    """Returns the session and its events."""
+    async with Realtime.connect(served.url, session_of(name) | fields, duplex=True) as client:
+        for frame in input_of(name):
+            await client.append_audio(frame.tobytes(), format="pcm_f32le", sample_rate_hz=24_000)
+        events = [event for _ in input_of(name) async for event in client.until("duplex.unit")]
+    pieces = [each.data["text"] for each in events if each.type == "duplex.unit"]
+    assert_trace(name, pieces, decode_pcm(b"".join(each.audio for each in events), "pcm16"))
+    assert "".join(each.text for each in events) == "".join(pieces)
+    return client.session, events
 
 
 def record_steps(monkeypatch, model):

@@ -11,7 +11,7 @@ const TABS = {
   speak: { needs: "speaks", otherwise: "Speak text is off: this server has no text-to-speech model." },
 };
 
-let capabilities = {};
+let capabilities = { follows_instructions: true };
 let currentTab = "talk"; // null if the server can do neither
 let retryTimer;
 
@@ -29,9 +29,10 @@ function render() {
   $("unavailable").textContent = reasons.join(" ");
   $("unavailable").hidden = !reasons.length;
   document.querySelector("main").hidden = !currentTab;
-  for (const node of document.querySelectorAll("[data-tab], [data-needs]")) {
-    const { tab = currentTab, needs } = node.dataset;
-    node.hidden = tab !== currentTab || Boolean(needs && !capabilities[needs]);
+  for (const node of document.querySelectorAll("[data-tab], [data-needs], [data-unless]")) {
+    const { tab = currentTab, needs, unless } = node.dataset;
+    const isOfNoUse = Boolean(needs && !capabilities[needs]) || Boolean(capabilities[unless]);
+    node.hidden = tab !== currentTab || isOfNoUse;
   }
 }
 
@@ -63,7 +64,8 @@ async function loadModel({ isRetry = false } = {}) {
   const triedKey = $("key").value;
   try {
     const [model] = (await getJson("v1/models")).data;
-    const { voices, languages = {} } = model.capabilities.speaks === false ? { voices: [] } : await getJson("v1/audio/voices");
+    const hasVoices = model.capabilities.speaks !== false || model.capabilities.speaks_continuously;
+    const { voices, languages = {} } = hasVoices ? await getJson("v1/audio/voices") : { voices: [] };
     clearTimeout(retryTimer);
     withdraw("server");
     // With several languages, "default" comes first: it leaves a call's voice to each reply's language.

@@ -73,11 +73,13 @@ export class Call {
 
   async open(capabilities, withMicrophone) {
     this.#capabilities = capabilities;
-    this.#modelDecides = capabilities.decides_to_listen && $("turns").value === "model";
+    // A model without turns copes with being talked over. The detector then only marks the user's speech.
+    const hasTurns = !capabilities.speaks_continuously;
+    this.#modelDecides = hasTurns && capabilities.decides_to_listen && $("turns").value === "model";
     const session = {
       modalities: ["text", "audio"],
-      turn_detection: this.#modelDecides ? null : { type: "server_vad" },
-      extra_body: { auto_response: this.#modelDecides },
+      turn_detection: this.#modelDecides ? null : { type: "server_vad", interrupt_response: hasTurns },
+      extra_body: { auto_response: this.#modelDecides || !hasTurns },
       ...(await voiceFields()),
     };
     if ($("instructions").value.trim()) session.instructions = $("instructions").value;
@@ -195,11 +197,11 @@ export class Call {
         if (this.#typed.has(event.item.id)) this.#confirmTyped(event.item.id);
         break;
       case "input_audio_buffer.speech_started":
-        this.interrupt({ byServer: true });
+        if (!this.#capabilities.speaks_continuously) this.interrupt({ byServer: true });
         this.#spoken.set(event.item_id, new Entry($("transcript"), "you", "You"));
         break;
       case "input_audio_buffer.speech_stopped":
-        this.#turnEndedAt = this.#transport.turnEndedAt(event);
+        if (!this.#capabilities.speaks_continuously) this.#turnEndedAt = this.#transport.turnEndedAt(event);
         if (!this.#capabilities.transcribes) this.#transcribed(event.item_id, "(spoken)");
         break;
       case "conversation.item.input_audio_transcription.completed":

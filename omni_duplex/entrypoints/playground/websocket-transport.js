@@ -5,9 +5,9 @@ import { OUTPUT_RATE_HZ, Player } from "./player.js";
 import { fromBase64, toBase64 } from "./server.js";
 import { Socket } from "./socket.js";
 
-// A native model's first piece is 0.84 s long and its next comes a second later.
-const NATIVE_BUFFER_MS = 300;
-const CASCADE_BUFFER_MS = 80;
+// MiniCPM-o's first piece is 0.84 s long and its next comes a second later.
+const UNIT_BUFFER_MS = 300;
+const USUAL_BUFFER_MS = 80;
 
 export class WebSocketTransport {
   connection = null;
@@ -20,6 +20,7 @@ export class WebSocketTransport {
   #sentMs = 0;
   #sentAt = 0;
   #unitsEnded = 0;
+  #unitMs = 1000;
 
   constructor(timeline, handlers) {
     this.#timeline = timeline;
@@ -33,11 +34,12 @@ export class WebSocketTransport {
 
   /** When the input ended on which the model is now deciding. */
   get unitEndedAt() {
-    return this.#timeOf((this.#unitsEnded + 1) * 1000);
+    return this.#timeOf((this.#unitsEnded + 1) * this.#unitMs);
   }
 
   async open(session, capabilities, connectionHandlers) {
-    this.#bufferMs = capabilities.decides_to_listen ? NATIVE_BUFFER_MS : CASCADE_BUFFER_MS;
+    const hasUnits = capabilities.decides_to_listen && !capabilities.speaks_continuously;
+    this.#bufferMs = hasUnits ? UNIT_BUFFER_MS : USUAL_BUFFER_MS;
     this.connection = new Socket("v1/realtime?duplex=1&autostart=0", connectionHandlers);
     const formats = { input_audio_format: "pcm16", sample_rate_hz: INPUT_RATE_HZ, output_audio_format: "pcm16" };
     this.connection.send("session.update", { session: { ...session, ...formats } });
@@ -70,6 +72,7 @@ export class WebSocketTransport {
   }
 
   observe(event, reply) {
+    if (event.type === "session.created") this.#unitMs = event.session.capabilities.chunk_period_ms ?? this.#unitMs;
     if (event.type === "duplex.unit") this.#unitsEnded = event.unit_index + 1;
     if (event.type === "response.output_audio.delta" && reply) this.#play(reply, event);
   }

@@ -30,7 +30,6 @@ from tests.support.moshi import CARDS, CONTINUOUS, FRAME_SAMPLES, LAYOUT, TINY
 pytestmark = pytest.mark.omni
 
 core, cpu = pytest.mark.core_model, pytest.mark.cpu
-PUBLISHED_CONFIG = {"model_type": "personaplex", "version": "7b-v1"}
 
 
 def layout(name):
@@ -40,7 +39,7 @@ def layout(name):
 def as_published(folder, name):
     """Its configuration: none for Moshi, and two keys for PersonaPlex."""
     if name == "personaplex":
-        (folder / "config.json").write_text(json.dumps(PUBLISHED_CONFIG))
+        shutil.copy(LAYOUT / "personaplex/config.json", folder)
     else:
         (folder / MIMI_FILE).touch()
     return folder

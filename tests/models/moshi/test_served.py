@@ -12,15 +12,15 @@ from omni_duplex.audio.resample import resample
 from omni_duplex.entrypoints.limits import Limits
 from tests.support import live
 from tests.support import moshi as traces
-from tests.support.moshi import CLIP_FILE, CLIP_URL, FRAME_SAMPLES, GREEDY, RUNS, everywhere
+from tests.support.moshi import CLIP_FILE, CLIP_URL, FRAME_SAMPLES, GREEDY, RUNS
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
 from tests.support.server import serve
 from tests.support.webrtc import webrtc_call
 from tests.support.whisper import recording
 
-pytestmark = pytest.mark.omni
+pytestmark = [pytest.mark.omni, pytest.mark.cpu]
 
-core, cpu = pytest.mark.core_model, pytest.mark.cpu
+core = pytest.mark.core_model
 
 
 async def exchange(client, frames):
@@ -30,39 +30,17 @@ async def exchange(client, frames):
     return [event for _ in frames for event in await client.until("duplex.unit")]
 
 
-async def replay(server, name, **session):
-    async with duplex_client(server, **traces.session_of(name) | session) as client:
-        events = await exchange(client, traces.input_of(name))
-    pieces = [each["text"] for each in of_type(events, "duplex.unit")]
-    traces.assert_trace(name, pieces, decode_pcm(audio_of(events), "pcm16"))
-    assert transcript_of(events) == "".join(pieces)
-    return client.log
-
-
 def warnings_of(session):
     return {each["code"] for each in session.get("warnings", ())}
 
 
 @core
-@everywhere
-@pytest.mark.parametrize("name", RUNS)
-async def test_a_trace_over_the_websocket_in_one_response(served, place, name):
-    checkpoint, options = traces.model_of(name)
-    log = await replay(served(checkpoint, **options), name)
-    assert len(of_type(log, "response.created")) == 1
-    assert not of_type(log, "response.done") + of_type(log, "response.listen")
-    session = log[0]["session"]
-    assert session["capabilities"]["chunk_period_ms"] == 80 and not warnings_of(session)
-
-
-@core
-@cpu
 async def test_a_named_voice_is_its_clip_and_is_listed(served):
     server = served("personaplex")
     form, file = {"name": "Zoé", "consent": "yes"}, {"audio_sample": CLIP_FILE}
     server.http.post("/v1/audio/voices", data=form, files=file).raise_for_status()
     assert server.http.get("/v1/audio/voices").json()["voices"][:3] == ["NATF2", "Zoé", "alloy"]
-    await replay(server, "personaplex_wav", ref_audio=None, voice="Zoé")
+    await traces.replay_served(server, "personaplex_wav", ref_audio=None, voice="Zoé")
     taken = server.http.post("/v1/audio/voices", data=form | {"name": "NATF2.pt"}, files=file)
     assert "built-in" in taken.json()["error"]["message"]
     vector = server.http.post("/v1/audio/voices", data=form | {"speaker_embedding": "[1]"})
@@ -70,7 +48,6 @@ async def test_a_named_voice_is_its_clip_and_is_listed(served):
 
 
 @core
-@cpu
 async def test_voice_and_role_may_change_until_audio_begins(served):
     name, server = "personaplex_pt", served("personaplex")
     async with duplex_client(server, instructions="Another.", ref_audio=CLIP_URL) as client:
@@ -89,7 +66,6 @@ async def test_voice_and_role_may_change_until_audio_begins(served):
 
 
 @core
-@cpu
 async def test_a_role_longer_than_what_is_pinned_runs_in_parts(served):
     server, role = served("personaplex"), "Talk about the weather. " * 60
     before = server.service.model.usage().batches["prefill"].total()
@@ -100,7 +76,6 @@ async def test_a_role_longer_than_what_is_pinned_runs_in_parts(served):
 
 
 @core
-@cpu
 @pytest.mark.parametrize(
     ("kind", "fields", "words"),
     [
@@ -123,7 +98,6 @@ async def test_what_it_cannot_do_is_refused_by_name(served, kind, fields, words)
 
 
 @core
-@cpu
 async def test_what_it_goes_without_is_warned_of(served):
     tools = [{"type": "function", "name": "look_up"}]
     audio = {"input": {"turn_detection": None}, "output": {"speed": 1.2, "voice": "marin"}}
@@ -144,7 +118,6 @@ async def test_what_it_goes_without_is_warned_of(served):
 
 
 @core
-@cpu
 async def test_a_stock_client_gets_a_response_from_the_first_word_on(served):
     name = "personaplex_pt"
     detection = {"type": "server_vad", "interrupt_response": False}
@@ -166,7 +139,6 @@ async def test_a_stock_client_gets_a_response_from_the_first_word_on(served):
 
 
 @core
-@cpu
 async def test_live_plays_its_speech_through_the_users_and_times_its_words(served):
     name = "moshi_plain"
     history = [{"role": "user", "content": [{"type": "input_text", "text": "Hello"}]}]
@@ -188,7 +160,6 @@ async def test_live_plays_its_speech_through_the_users_and_times_its_words(serve
 
 
 @core
-@cpu
 async def test_a_webrtc_call_hears_it(served):
     async with webrtc_call(served("personaplex")) as client:
         await client.until("output_audio_buffer.started")
@@ -197,7 +168,6 @@ async def test_a_webrtc_call_hears_it(served):
 
 
 @core
-@cpu
 async def test_an_endless_response_without_words_does_not_keep_a_live_session(tiny, monkeypatch):
     model = tiny("moshi")
     tokenizer = model.conversations.stages.tokenizer
@@ -211,7 +181,6 @@ async def test_an_endless_response_without_words_does_not_keep_a_live_session(ti
 
 
 @pytest.mark.advanced_model
-@cpu
 async def test_stt_adds_the_users_transcript():
     question = resample(recording("questions/capital.wav"), 16_000, 24_000)
     with (

@@ -82,6 +82,17 @@ async def test_in_a_batch_whose_sessions_come_and_go(tiny, place, name, monkeypa
         assert max(size for _, _, size in own) == 3
 
 
+@everywhere
+@every_run
+async def test_over_the_websocket_in_one_response(served, place, name):
+    checkpoint, options = model_of(name)
+    session, events = await traces.replay_served(served(checkpoint, **options), name)
+    kinds = [each.type for each in events]
+    assert kinds.count("response.created") == 1
+    assert not {"response.done", "response.listen"}.intersection(kinds)
+    assert session["capabilities"]["chunk_period_ms"] == 80 and "warnings" not in session
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", ["personaplex_wav", "personaplex_pt"])
 async def test_the_prompt_is_the_authors_and_takes_one_prefill(tiny, name, monkeypatch):
