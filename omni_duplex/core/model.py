@@ -37,7 +37,7 @@ class Capabilities:
     speaks: bool = True  # reads text aloud on the speech routes
     # It answers every frame with a frame, and can be neither typed to nor made to answer.
     speaks_continuously: bool = False
-    follows_instructions: bool = True
+    ignores_instructions: bool = False
 
 
 @dataclass(frozen=True)

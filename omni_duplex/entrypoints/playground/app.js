@@ -11,7 +11,7 @@ const TABS = {
   speak: { needs: "speaks", otherwise: "Speak text is off: this server has no text-to-speech model." },
 };
 
-let capabilities = { follows_instructions: true };
+let capabilities = {};
 let currentTab = "talk"; // null if the server can do neither
 let retryTimer;
 

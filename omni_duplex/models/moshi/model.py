@@ -31,7 +31,7 @@ class Moshi:
             decides_to_listen=True,
             speaks_continuously=True,
             clones_voices=stages.config.takes_prompt,
-            follows_instructions=stages.config.takes_prompt,
+            ignores_instructions=not stages.config.takes_prompt,
             follows_scripts=options.load_format == "dummy",
         )
         self.voices = tuple(stages.voices) or (DEFAULT_ALIAS,)

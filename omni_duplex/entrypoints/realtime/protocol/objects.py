@@ -75,7 +75,7 @@ def unmet_requests(config: Config) -> dict[str, str]:
         unmet["ref_audio_not_cloned"] = "This model cannot clone ref_audio and uses its own voice."
     if config.options.tools and not capabilities.calls_tools:
         unmet["tools_not_called"] = "This model cannot call tools and is not shown them."
-    if config.settings.instructions and not capabilities.follows_instructions:
+    if config.settings.instructions and capabilities.ignores_instructions:
         unmet["instructions_not_read"] = "This model takes no instructions."
     if capabilities.speaks_continuously and not config.transcribes_only:
         unmet |= _unmet_by_continuous_model(config)
