@@ -41,6 +41,7 @@ class ContinuousConversation(DuplexConversation, ABC):
     def __init__(self, config: InputConfig, settings: Settings) -> None:
         _check_opening(settings)
         super().__init__(config, settings)
+        self.has_responded = False
         self._exchanged_frames = self._wordless_frames = self._quiet_frames = 0
         self._is_speaking = self._is_withheld = False
         self._playback = PlaybackClock()
@@ -53,7 +54,7 @@ class ContinuousConversation(DuplexConversation, ABC):
         """By how much it may fall behind input that keeps coming."""
 
     @abstractmethod
-    async def exchange(self, samples: Samples, is_first: bool, ticket: Ticket) -> Said:
+    async def exchange(self, samples: Samples, ticket: Ticket) -> Said:
         """Hear a frame and say one."""
 
     # The frame loop's hooks
@@ -61,7 +62,7 @@ class ContinuousConversation(DuplexConversation, ABC):
     async def step(
         self, frame: Frame, settings: Settings, token_budget: int | None, ticket: Ticket
     ) -> FrameOutput:
-        said = await self.exchange(frame.samples, not self._exchanged_frames, ticket)
+        said = await self.exchange(frame.samples, ticket)
         self._exchanged_frames += 1
         duplex, was_speaking = self.settings.duplex, self._is_speaking
         self._follow_speech(said)
@@ -74,6 +75,7 @@ class ContinuousConversation(DuplexConversation, ABC):
         if not (duplex.is_continuous or (is_in_speech and (self.is_responding or said.has_word))):
             return FrameOutput()
 
+        self.has_responded = True
         output = FrameOutput(is_listen=False, text=said.text, tokens=int(bool(said.text)))
         output.ends_turn = not (duplex.is_continuous or self._is_speaking)
         if token_budget is not None and token_budget <= output.tokens:

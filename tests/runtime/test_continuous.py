@@ -36,7 +36,7 @@ class Scripted(ContinuousConversation):
         self._script = itertools.chain(script, itertools.repeat(QUIET))
         self._step_s = step_s
 
-    async def exchange(self, samples, is_first, ticket):
+    async def exchange(self, samples, ticket):
         await asyncio.sleep(self._step_s)
         word = next(self._script)
         level, has_word = 0.001 if word == QUIET else 0.2, word not in (QUIET, LOUD)

@@ -11,6 +11,7 @@ from omni_duplex.models.moshi import prompt
 from omni_duplex.models.moshi.config import FRAME_S
 from omni_duplex.models.moshi.dialogue import Dialogue
 from omni_duplex.models.moshi.options import SessionOptions
+from omni_duplex.models.moshi.prompt import Prompt
 from omni_duplex.models.moshi.stages.frame import MAX_TOP_K, FrameSampling
 from omni_duplex.models.moshi.stages.shared import Stages
 from omni_duplex.models.moshi.voices import count_frames
@@ -37,7 +38,7 @@ class MoshiConversation(ContinuousConversation):
         self._check(settings)
         self._sampling = self._sampling_of(settings.sampling)
         self._dialogue: Dialogue | None = None
-        self._begun_with: object = None
+        self._starts_anew = False
         self._slot = stages.take_slot()
         self._holds_slot = True
 
@@ -51,22 +52,25 @@ class MoshiConversation(ContinuousConversation):
     def configure(self, settings: Settings) -> None:
         self._check(settings)
         old, new = self._persona_of(self.settings), self._persona_of(settings)
-        if self.has_input and old and new and old.voice != new.voice:
-            message = "The voice cannot change once audio has begun. Open another session."
+        # A stock client's first update may come behind its first audio, as it does over WebRTC.
+        is_fixed = self.has_responded or (self.has_input and self.settings.duplex.is_continuous)
+        if is_fixed and old and new and old.voice != new.voice:
+            message = "The voice cannot change once the model has begun. Open another session."
             raise Refused("voice_update_unsupported", message, "session.voice")
-        if self.has_input and old != new:
-            message = "The instructions cannot change once audio has begun. Open another session."
+        if is_fixed and old != new:
+            message = "The role cannot change once the model has begun. Open another session."
             raise Refused("persona_update_unsupported", message, "session.instructions")
+        before = self._sampling, SessionOptions.of(self.settings).history_frames
         super().configure(settings)
         self._sampling = self._sampling_of(settings.sampling)
+        starts_otherwise = before != (self._sampling, SessionOptions.of(settings).history_frames)
+        self._starts_anew |= old != new or (starts_otherwise and not self.has_input)
 
     async def prepare(self, ticket: Ticket) -> None:
         await self._begun_dialogue(ticket)
 
-    async def exchange(self, samples: Samples, is_first: bool, ticket: Ticket) -> Said:
-        if is_first or not (dialogue := self._dialogue):
-            dialogue = await self._begun_dialogue(ticket)
-            ticket = ticket.renewed()
+    async def exchange(self, samples: Samples, ticket: Ticket) -> Said:
+        dialogue = await self._begun_dialogue(ticket)
         return await dialogue.exchange(samples, self._sampling, ticket)
 
     async def close(self) -> None:
@@ -77,22 +81,24 @@ class MoshiConversation(ContinuousConversation):
         await super().close()
 
     async def _begun_dialogue(self, ticket: Ticket) -> Dialogue:
-        """The one that has run the prompt of the present settings."""
-        stages, persona, sampling = self._stages, self._persona_of(self.settings), self._sampling
-        history_frames = SessionOptions.of(self.settings).history_frames
-        if self._dialogue and self._begun_with == (persona, sampling, history_frames):
-            return self._dialogue
-        self._dialogue, given = None, prompt.placeholder(stages.config)
-        if persona:
-            if isinstance(persona.voice, str):
-                voice = stages.voices[persona.voice]
-            else:
-                voice = await stages.clone_voice(persona.voice, self._slot, ticket)
-            given = prompt.with_role(stages.config, voice, stages.tokenizer.encode(persona.role))
-        dialogue = Dialogue(stages, self._slot, given)
-        await dialogue.begin(sampling, history_frames, ticket)
-        self._dialogue, self._begun_with = dialogue, (persona, sampling, history_frames)
-        return dialogue
+        """One that has run the prompt of the present settings."""
+        if self._starts_anew or not self._dialogue:
+            self._starts_anew, self._dialogue = False, None
+            history_frames = SessionOptions.of(self.settings).history_frames
+            dialogue = Dialogue(self._stages, self._slot, await self._prompt(ticket))
+            await dialogue.begin(self._sampling, history_frames, ticket)
+            self._dialogue = dialogue
+        return self._dialogue
+
+    async def _prompt(self, ticket: Ticket) -> Prompt:
+        stages = self._stages
+        if not (persona := self._persona_of(self.settings)):
+            return prompt.placeholder(stages.config)
+        if isinstance(persona.voice, str):
+            voice = stages.voices[persona.voice]
+        else:
+            voice = await stages.clone_voice(persona.voice, self._slot, ticket)
+        return prompt.with_role(stages.config, voice, stages.tokenizer.encode(persona.role))
 
     def _persona_of(self, settings: Settings) -> _Persona | None:
         if not self._stages.config.takes_prompt:

@@ -3,12 +3,14 @@
 import asyncio
 import base64
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from omni_duplex.audio.pcm import decode_pcm, encode_pcm
 from omni_duplex.audio.resample import resample
+from omni_duplex.core.settings import Duplex
 from omni_duplex.entrypoints.limits import Limits
 from tests.support import live
 from tests.support import moshi as traces
@@ -63,6 +65,20 @@ async def test_voice_and_role_may_change_until_audio_begins(served):
         events += await exchange(client, traces.input_of(name)[20:])
     pieces = [each["text"] for each in of_type(events, "duplex.unit")]
     traces.assert_trace(name, pieces, decode_pcm(audio_of(events), "pcm16"))
+
+
+@core
+async def test_a_stock_clients_first_update_may_follow_its_first_audio(tiny):
+    model, name = tiny("personaplex"), "personaplex_pt"
+    cut = replace(traces.settings_of(name), duplex=Duplex(model_decides=True))
+    conversation = await model.conversations.open(cut)
+    try:
+        await traces.exchange(conversation, traces.input_of(name)[:1])  # it says no word yet
+        conversation.configure(traces.settings_of("personaplex_wav"))
+        outputs = await traces.exchange(conversation, traces.input_of("personaplex_wav"))
+    finally:
+        await conversation.close()
+    traces.assert_trace("personaplex_wav", traces.pieces_of(outputs), traces.sound_of(outputs))
 
 
 @core

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -105,6 +106,27 @@ async def test_the_prompt_is_the_authors_and_takes_one_prefill(tiny, name, monke
     assert stages.tokenizer.encode(prompt.tagged(RUNS[name]["role_text"])) == RUNS[name]["role_ids"]
     np.testing.assert_array_equal(given.columns, arrays(name)["columns"][: len(given.columns)])
     assert model.usage().batches["prefill"].total() == before + 1
+
+
+@pytest.mark.cpu
+async def test_callers_who_arrive_together_do_not_stall_a_call(tiny, monkeypatch):
+    model, order = tiny("personaplex", max_sessions=8), []
+    stages, settings = model.conversations.stages, traces.settings_of("personaplex_pt")
+    call = await model.conversations.open(settings)
+    for stage in stages.frame, stages._prefill:
+
+        def noting(items, stage=stage, run=stage.run):
+            if stage.name == "prefill" or any(each.heard_frames for each in items):
+                order.append(stage.name)
+            return run(items)
+
+        monkeypatch.setattr(stage, "run", noting)
+    await traces.exchange(call, traces.frames_from(0, 1))
+    talking = asyncio.create_task(traces.exchange(call, traces.frames_from(0, 40)))
+    callers = await asyncio.gather(*(model.conversations.open(settings) for _ in range(7)))
+    await talking
+    await asyncio.gather(*(each.close() for each in (call, *callers)))
+    assert order.count("prefill") == 7 and ("prefill", "prefill") not in pairwise(order)
 
 
 @everywhere

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from omni_duplex.core.errors import Exhausted
-from omni_duplex.core.priority import Ticket
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import ReferenceClip
 from omni_duplex.engine.cache.kv_cache import Ints, PagePool
 from omni_duplex.engine.scheduler import Scheduler
@@ -56,9 +56,7 @@ class Stages:
         self._prefill = PrefillStage(networks.temporal, pool, context)
         self._free_slots = list(reversed(range(max_sessions)))
         self._clips: dict[str, Prompt] = {}  # by digest, least recently used first
-        self._turns: WeakKeyDictionary[asyncio.AbstractEventLoop, list[asyncio.Lock]] = (
-            WeakKeyDictionary()
-        )
+        self._turns: WeakValueDictionary[Priority, asyncio.Lock] = WeakValueDictionary()
 
     def warm_up(self) -> None:
         self.frame.warm_up()
@@ -76,7 +74,7 @@ class Stages:
         self._free_slots.append(slot.number)
 
     async def clone_voice(self, clip: ReferenceClip, slot: Slot, ticket: Ticket) -> Prompt:
-        """It is encoded in the slot's own stream, which has not begun to hear the user."""
+        """It is encoded in the slot's own stream, which then begins again for the user."""
         if (voice := self._clips.pop(clip.digest, None)) is None:
             frames, codes = await asyncio.to_thread(clip_frames, clip.samples_24k), []
             for at in range(0, len(frames), _CLIP_STEP_FRAMES):
@@ -102,6 +100,5 @@ class Stages:
         self, submit: Callable[[Ticket], Awaitable[_Result]], ticket: Ticket
     ) -> _Result:
         """One step at a time: a round takes all that waits, and the calls' frames wait for it."""
-        locks = self._turns.setdefault(asyncio.get_running_loop(), [asyncio.Lock(), asyncio.Lock()])
-        async with locks[ticket.priority]:
+        async with self._turns.setdefault(ticket.priority, asyncio.Lock()):
             return await submit(ticket.renewed())
