@@ -9,8 +9,6 @@ import asyncio
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import numpy as np
-
 from omni_duplex.core import outputs
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.model import ResponseRequest
@@ -121,7 +119,7 @@ class ContinuousConversation(DuplexConversation, ABC):
         return self.settings.max_lead_s is not None
 
     def _follow_speech(self, said: Said) -> None:
-        is_quiet = np.square(said.samples).mean() < _QUIET_RMS**2
+        is_quiet = said.samples @ said.samples < _QUIET_RMS**2 * len(said.samples)
         self._quiet_frames = self._quiet_frames + 1 if is_quiet else 0
         self._wordless_frames = 0 if said.has_word else self._wordless_frames + 1
         pause_s = _PAUSE_S if self._quiet_frames * self.frame_s >= _QUIET_S else _NOISY_PAUSE_S

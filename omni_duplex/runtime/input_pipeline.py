@@ -87,7 +87,7 @@ class InputPipeline:
         self._tasks = tasks
         self._tickets = tickets
         self._buffer = AudioBuffer()
-        self._vad = VadStream(config.detector, config.rate_hz, config.flags_speech)
+        self._vad = VadStream(config.detector, config.rate_hz)
         # Both queues are bounded by the samples counted here. None stands for a reset.
         self._blocks: asyncio.Queue[_Block | None] = asyncio.Queue()
         self._clips: asyncio.Queue[_Clip] = asyncio.Queue()
@@ -125,6 +125,13 @@ class InputPipeline:
     def hear(self, samples: Samples, on_scanned: Callable[[bool], None] | None = None) -> None:
         """`on_scanned` is called once, for the whole of `samples` if that is a second at most."""
         self._buffer.append(samples)
+        is_scanning = self._unscanned_samples or self._held
+        if not (self.config.flags_speech or self.settings.turn_detection or is_scanning):
+            self._vad.skip(len(samples))
+            self._scanned_samples += len(samples)
+            if on_scanned:
+                on_scanned(False)
+            return
         for start in range(0, len(samples), self._rate_hz):
             block = samples[start : start + self._rate_hz]
             self._unscanned_samples += self._weight(block, _MIN_APPEND_S)

@@ -115,17 +115,15 @@ class VadStream:
     Boundaries do not depend on how the audio was cut into appends. They count samples at `rate_hz`.
     """
 
-    def __init__(
-        self, detector: VoiceDetector, rate_hz: int = RATE_HZ, flags_speech: bool = True
-    ) -> None:
+    def __init__(self, detector: VoiceDetector, rate_hz: int = RATE_HZ) -> None:
         self._detector = detector
-        self._flags_speech = flags_speech  # also where no boundaries are asked for
         self._rate_hz = rate_hz
         self._resampler = Resampler(rate_hz, RATE_HZ)
         self._state: _Floats = np.zeros(_STATE_SHAPE, np.float32)
         self._unread = silence(CONTEXT_SAMPLES)  # the context, then less than a frame
         self._read_samples = 0
         self._reported_samples = 0
+        self._skipped_samples = 0  # at `rate_hz`, since the last scan
         self._speech_frames = 0  # in a row
         self._began_sample: int | None = None
         self._pause_samples = 0
@@ -151,18 +149,23 @@ class VadStream:
         self._began_sample = None
         self._withdraw_question()
 
+    def skip(self, sample_count: int) -> None:
+        """Input that nobody needs scanned. It only counts towards later positions."""
+        self.reset()
+        self._skipped_samples += sample_count
+
     async def scan(self, samples: Samples, detection: TurnDetection | None) -> Scan:
         """Read more input. Without `detection` it finds no boundaries."""
         if detection is None and self._began_sample is not None:
             self.reset()
+        self._read_samples += self._skipped_samples * RATE_HZ // self._rate_hz
+        self._skipped_samples = 0
         outputs: list[SpeechBegan | SpeechEnded | Scanned] = []
         samples, has_speech = self._resampler.process(samples), False
         threshold = (detection or TurnDetection()).threshold
         for offset in range(0, len(samples), MAX_JOB_FRAMES * FRAME_SAMPLES):
             block = samples[offset : offset + MAX_JOB_FRAMES * FRAME_SAMPLES]
-            for frame, probability in await self._rate(
-                block, bool(detection) or self._flags_speech
-            ):
+            for frame, probability in await self._rate(block):
                 self._count(probability, threshold)
                 has_speech |= self._speech_frames >= MIN_SPEECH_FRAMES
                 if detection is None:
@@ -176,15 +179,13 @@ class VadStream:
                 outputs.append(Scanned(self._position(self._read_samples)))
         return Scan(outputs, has_speech)
 
-    async def _rate(self, samples: Samples, is_wanted: bool) -> list[tuple[Samples, float]]:
+    async def _rate(self, samples: Samples) -> list[tuple[Samples, float]]:
         unread = np.concatenate([self._unread, samples])
         frame_count = (len(unread) - CONTEXT_SAMPLES) // FRAME_SAMPLES
         self._unread = unread[frame_count * FRAME_SAMPLES :]
         if not frame_count:
             return []
         frames = sliding_window_view(unread, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
-        if not is_wanted:
-            return [(frame, 0.0) for frame in frames[:, CONTEXT_SAMPLES:]]
         probabilities, self._state = await self._detector.rate(frames := frames.copy(), self._state)
         return list(zip(frames[:, CONTEXT_SAMPLES:], probabilities.tolist(), strict=True))
 

@@ -82,6 +82,19 @@ async def test_a_stock_clients_first_update_may_follow_its_first_audio(tiny):
 
 
 @core
+async def test_voice_detection_that_is_turned_on_later_counts_from_the_calls_start(served):
+    question = encode_pcm(resample(recording("questions/capital.wav"), 16_000, 24_000), "pcm16")
+    ends_ms = []
+    for first in None, {"type": "server_vad"}:
+        async with duplex_client(served("moshi"), turn_detection=first) as client:
+            await client.append(bytes(2 * 48_000))
+            await client.update(turn_detection={"type": "server_vad"})
+            await client.append(question + bytes(48_000))
+            ends_ms.append((await client.next("input_audio_buffer.speech_stopped"))["audio_end_ms"])
+    assert ends_ms[0] == pytest.approx(ends_ms[1], abs=64) and ends_ms[0] > 3000
+
+
+@core
 async def test_a_role_longer_than_what_is_pinned_runs_in_parts(served):
     server, role = served("personaplex"), "Talk about the weather. " * 60
     before = server.service.model.usage().batches["prefill"].total()
