@@ -23,6 +23,7 @@ from omni_duplex.runtime.input_pipeline import InputConfig
 # Speech has ended after a pause without words whose end is quiet, or after a long one of any sound.
 _PAUSE_S, _QUIET_S, _NOISY_PAUSE_S = 0.8, 0.3, 2.0
 _QUIET_RMS = 0.01
+_MAX_STALL_S = 2.0
 _SENTENCE_ENDS = (".", "?", "!")
 # Where the server plays the audio, pauses are left out beyond one lead, and the model waits beyond
 # the other. So whatever lag is left shows in the input, where it is bounded.
@@ -36,6 +37,9 @@ class Said(NamedTuple):
 
 
 class ContinuousConversation(DuplexConversation, ABC):
+    finishes_on_silence = False  # the client's audio is its only clock
+    silence_lead_s = 0
+
     def __init__(self, config: InputConfig, settings: Settings) -> None:
         _check_opening(settings)
         super().__init__(config, settings)
@@ -97,6 +101,10 @@ class ContinuousConversation(DuplexConversation, ABC):
                 "max_lag_s."
             )
             self.outputs.put_nowait(outputs.InputRejected("input_audio_skipped", message, "audio"))
+
+    @property
+    def max_stall_s(self) -> float | None:
+        return None if self.settings.duplex.is_continuous else _MAX_STALL_S
 
     def request_start(self) -> None:
         raise NotImplementedError

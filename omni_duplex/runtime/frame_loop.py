@@ -11,7 +11,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -71,6 +70,7 @@ class DuplexConversation(BaseConversation, ABC):
     is_duplex = True
     frame_s: float
     silence_lead_s: float  # the model hears that silence with this much audio left to play
+    finishes_on_silence = True  # a turn that is under way at a commit
 
     def __init__(self, config: InputConfig, settings: Settings) -> None:
         super().__init__(config, settings)
@@ -125,6 +125,11 @@ class DuplexConversation(BaseConversation, ABC):
     def count_context_tokens(self) -> int:
         return 0
 
+    @property
+    def max_stall_s(self) -> float | None:
+        """A response ends once no input has come for so long."""
+        return None
+
     def between_steps(self) -> None:
         """No hook is running."""
 
@@ -160,7 +165,7 @@ class DuplexConversation(BaseConversation, ABC):
     def flush(self) -> None:
         super().flush()
         self.frames.end_frame()
-        self._input_has_ended = not self.settings.duplex.is_continuous  # which has no end to reach
+        self._input_has_ended = self.finishes_on_silence
         self._awake.set()
 
     def clear(self) -> None:
@@ -241,9 +246,13 @@ class DuplexConversation(BaseConversation, ABC):
                     return Frame(silence(self._frame_samples))
                 self._abort(Ending.MAX_OUTPUT_TOKENS)
                 continue
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait_s):
+            stall_s = self.max_stall_s if response and wait_s is None else None
+            try:
+                async with asyncio.timeout(wait_s or stall_s):
                     await self._awake.wait()
+            except TimeoutError:
+                if stall_s and self._response:
+                    self._end(self._response, Ending.COMPLETED)
 
     async def _do(self, work: Work | None) -> None:
         response = self._response

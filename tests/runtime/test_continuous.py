@@ -28,7 +28,7 @@ QUIET, LOUD = "_", "~"  # frames without a word
 
 
 class Scripted(ContinuousConversation):
-    frame_s, silence_lead_s = FRAME_S, 0.1
+    frame_s = FRAME_S
     max_lag_s = 3
 
     def __init__(self, settings, script, step_s):
@@ -121,12 +121,15 @@ def test_one_response_has_every_frame_and_outlasts_a_commit(hold):
     assert len(call.of(events.ResponseCreated)) == 1 and not call.responses
 
 
-def test_after_a_commit_a_cut_response_is_finished_on_silence(hold):
+def test_a_cut_response_outlasts_a_hiccup_and_ends_when_the_input_stops(hold):
     async def client(call):
-        await call.send(2)
+        for pause_s in 1.5, 2.5, 0:
+            await call.send(2)
+            await asyncio.sleep(pause_s)
         call.session.commit_audio()
 
-    assert hold(CUT, "abcd", client).responses == [(" a b c d", 14, Ending.COMPLETED)]
+    done = Ending.COMPLETED
+    assert hold(CUT, "abcdefg", client).responses == [(" a b c d", 4, done), (" e f", 2, done)]
 
 
 @pytest.mark.parametrize("rest", [["c", "d.", LOUD], ["c", *QUIET * 10]])

@@ -29,7 +29,7 @@ class _Persona(NamedTuple):
 
 
 class MoshiConversation(ContinuousConversation):
-    frame_s = silence_lead_s = FRAME_S
+    frame_s = FRAME_S
 
     def __init__(self, stages: Stages, config: InputConfig, settings: Settings) -> None:
         super().__init__(config, settings)

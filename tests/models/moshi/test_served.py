@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import logging
+import random
 from contextlib import closing
 from dataclasses import replace
 
@@ -14,9 +16,10 @@ from omni_duplex.core.settings import Duplex
 from omni_duplex.entrypoints.limits import Limits
 from tests.support import live
 from tests.support import moshi as traces
+from tests.support.misbehaviour import WAYS_TO_LEAVE, leave_in_mid_work, send_random_events
 from tests.support.moshi import CLIP_FILE, CLIP_URL, FRAME_SAMPLES, GREEDY, RUNS
 from tests.support.realtime import audio_of, duplex_client, of_type, sdk_client, transcript_of
-from tests.support.server import serve
+from tests.support.server import serve, wait_until
 from tests.support.webrtc import webrtc_call
 from tests.support.whisper import recording
 
@@ -207,6 +210,28 @@ async def test_an_endless_response_without_words_does_not_keep_a_live_session(ti
             await client.start()
             assert (await client.next("session.closed"))["reason"] == "expired"
     assert live.loud_s(live.sound_of(client.log)) > 0.1
+
+
+@core
+@pytest.mark.parametrize("connect", [sdk_client, duplex_client])
+async def test_random_events_and_departures_leave_another_calls_trace_as_it_is(
+    tiny, connect, caplog
+):
+    chance, speech = random.Random(0), encode_pcm(traces.speech()[:9600], "pcm16")
+    model = tiny("personaplex", max_sessions=8)
+
+    async def misbehave():
+        async with connect(server) as client:
+            for _ in range(25):
+                await send_random_events(client, chance, speech)
+            await client.send("input_audio_buffer.clear")
+        for way in WAYS_TO_LEAVE:
+            await leave_in_mid_work(server, chance, speech, way)
+
+    with serve(model, Limits(resume_grace_s=0.1, drain_timeout_s=0.1)) as server:
+        await asyncio.gather(misbehave(), traces.replay_served(server, "personaplex_wav"))
+        wait_until(lambda: model.usage().cache_used_ratio == {"temporal": 0})
+    assert not [each for each in caplog.records if each.levelno >= logging.ERROR]
 
 
 @pytest.mark.advanced_model
