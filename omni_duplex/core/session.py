@@ -29,7 +29,7 @@ from omni_duplex.core.settings import ReadAloud, Settings
 MAX_OUT_OF_BAND_RESPONSES = 16
 # Audio that nobody took for speech stays this long, in case the client commits it anyway.
 KEPT_QUIET_S = 10
-_PAUSE_S = 1
+_PAUSE_S = 1  # without a word, after which an endless response no longer counts as speech
 _AFTER_SILENCE = "(The user has said nothing for a while. Briefly ask if they are still there.)"
 
 
