@@ -61,6 +61,7 @@ async def heard_in(served, audio):
 
 
 async def greedy(client, **session):
+    """The seed also fixes the voice's noise, which whisper-tiny now and then mishears."""
     await client.update(type="realtime", temperature=0, extra_body={"seed": 0}, **session)
 
 
@@ -156,6 +157,7 @@ async def test_the_model_remembers_only_what_was_played(upstream, scripted):
     )
     upstream.scripts = [words(f"Let me think about fruit for a good long moment. {long_clauses}")]
     async with sdk_client(scripted) as client:
+        await greedy(client)
         await client.say("Fruit?")
         events = await client.until("response.done")
         audio = audio_of(events)
@@ -183,6 +185,7 @@ async def test_marks_emoji_and_foreign_script_are_shown_but_not_read(upstream, s
     text = "**Good** morning! 🙂🙂\n\n- 你好。 Have a `nice` day."
     upstream.scripts = [words(text), words("你好。"), 503]
     async with sdk_client(scripted) as client:
+        await greedy(client)
         await client.say("Hello")
         events = await client.until("response.done")
         for reason in ("Han script", "503"):
