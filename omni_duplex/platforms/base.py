@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from omni_duplex.platforms.fp8 import FP8, Fp8Rows, Fp8Use, to_fp8
@@ -112,6 +112,10 @@ class Platform(ABC):
 
     def linear(self, weight: Tensor, bias: Tensor | None, *, may_quantize: bool = False) -> Linear:
         return partial(functional.linear, weight=weight, bias=bias)
+
+    def quantize(self, module: nn.Module) -> nn.Module:
+        """For plugins that call it. Models ask for cheaper layers through `linear`."""
+        return module
 
     def fp8_linear(self, x: Tensor, weight: Fp8Rows, bias: Tensor | None = None) -> Tensor:
         """`x` [T, C] is rounded to FP8 too."""
