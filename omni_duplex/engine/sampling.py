@@ -14,6 +14,7 @@ from omni_duplex.platforms.operands import Penalty, Sampling
 
 FEW_CANDIDATES = 128  # a top-k up to this needs no sort of the vocabulary
 MAX_PENALIZED = 520  # tokens per step: a window of 512 and a few controls
+KEY_STRIDE = np.int32(0x61C88647)  # from one draw's key to the next, wrapping around
 
 
 def fresh_seed(seed: int | None) -> int:

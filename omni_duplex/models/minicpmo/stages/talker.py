@@ -15,7 +15,7 @@ from omni_duplex.engine.cache.kv_cache import BatchMetadata, BatchShape, Ints, P
 from omni_duplex.engine.decoder_stage import Embedded, Token, look_up
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.layers.decoder import Decoder
-from omni_duplex.engine.sampling import SamplingStep, pack_steps, unpack_steps
+from omni_duplex.engine.sampling import KEY_STRIDE, SamplingStep, pack_steps, unpack_steps
 from omni_duplex.engine.scheduler import Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import Config
@@ -29,7 +29,6 @@ MAX_INPUTS = 1024
 
 _INPUT_BUCKETS = (8, 32, 64, 128, 256, MAX_INPUTS)
 _SHORT_CONTEXT = 1024  # most turns stay within it, where attention needs no merging step
-_KEY_STRIDE = np.int32(0x61C88647)
 
 
 @dataclass(frozen=True)
@@ -150,7 +149,7 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         last = [Row(item.pages, int(end), 1) for item, end in zip(items, ends, strict=True)]
         metadata = self.pool.batch_metadata(last, BatchShape(rows, rows, 1, width), causal=True)
         for _ in range(1, DRAWS):
-            steps[3] += _KEY_STRIDE
+            steps[3] += KEY_STRIDE
             limits -= 1
             drawn += self._graphs.run(self._step, drawn[-1], metadata, steps, limits, filters)
             metadata = self._advanced(metadata, count)

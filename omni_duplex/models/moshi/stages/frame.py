@@ -28,7 +28,6 @@ from omni_duplex.platforms.operands import AttentionPlan, LayerCache, Rotation
 
 PENDING = -1  # an id that this step itself gives
 MAX_TOP_K = 256  # one size of graph serves every session
-_KEY_STRIDE = np.int32(0x61C88647)
 
 
 class FrameSampling(NamedTuple):
@@ -107,7 +106,7 @@ class FrameStage(Stage[FrameRequest, FrameResult]):
         keys = np.zeros((1 + CODES, steps.shape[2]), np.int32)
         keys[:, : len(items)] = [each.key for each in settings]
         numbers = now * len(keys) + np.arange(len(keys), dtype=np.int32)[:, None]
-        keys[:, :rows] += numbers * _KEY_STRIDE
+        keys[:, :rows] += numbers * sampling.KEY_STRIDE
         operands = columns, self._temporal.stream_starts, codes, angles, steps, keys, metadata
         ids, said = self._graphs.run(self._forward, heard, *operands)
         return ids, self._decoder.run(said, slots, [each.said_frames for each in items])

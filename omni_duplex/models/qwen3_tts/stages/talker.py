@@ -31,7 +31,6 @@ _ROW_BUCKETS = (*ROW_BUCKETS, 192, MAX_ROWS)
 _PREFILL_ROW_BUCKETS = (4, 16, 64, MAX_ROWS)  # coarse, since only tokens cost time
 _TOKEN_BUCKETS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _MAX_PROMPT_TOKENS = _TOKEN_BUCKETS[-1] - MAX_ROWS  # of a batch
-_KEY_STRIDE = np.int32(0x61C88647)
 
 
 class TalkerRequest(NamedTuple):
@@ -141,7 +140,7 @@ class TalkerStage(Stage[TalkerRequest, Frame]):
         penalties[: len(items), 0] = [each.repetition_penalty for each in settings]
         # Greedy batches use the usual graph too. One that sorts all codes is captured on first use.
         candidates = sampling.count_candidates(first + rest, len(self._ids))
-        operands = steps, facts[:3], keys + draw_numbers * _KEY_STRIDE, penalties
+        operands = steps, facts[:3], keys + draw_numbers * sampling.KEY_STRIDE, penalties
         return self._graphs.run(
             self._draw_frame, hidden, *operands, candidates or sampling.FEW_CANDIDATES
         )[0]
