@@ -1,14 +1,19 @@
 """The server under test, and what it tells about itself over HTTP."""
 
+import asyncio
 import re
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from omni_duplex.bench.results import BenchError
+from omni_duplex.client import Realtime, ServerError
 
 _PEAK_MEMORY = re.compile(r"^omni_duplex_device_memory_peak_bytes(?:\{.*\})? (\S+)", re.MULTILINE)
+_OPEN_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,16 @@ class Target:
             # Drop an idle connection well before the server does, or a request may meet its close.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
         )
+
+    async def open_duplex(self, stack: AsyncExitStack, settings: Mapping[str, Any]) -> Realtime:
+        """A `duplex=1` session that closes with `stack`, or a `ServerError`."""
+        try:
+            async with asyncio.timeout(_OPEN_TIMEOUT_S):
+                connecting = Realtime.connect(self.url, settings, duplex=True, api_key=self.api_key)
+                return await stack.enter_async_context(connecting)
+        except TimeoutError:
+            message = f"The session did not open in {_OPEN_TIMEOUT_S} s."
+            raise ServerError("timeout", message) from None
 
     async def model(self) -> dict[str, Any]:
         """The first entry of `/v1/models`."""

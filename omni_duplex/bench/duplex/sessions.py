@@ -19,7 +19,6 @@ from omni_duplex.bench.target import Target
 from omni_duplex.client import Event, Realtime, ServerError
 
 _OPENING_AT_ONCE = 4  # before the clock starts
-_OPEN_TIMEOUT_S = 120
 _DRAIN_S = 5  # after a call's last input; whatever has not come by then is missing
 
 
@@ -122,13 +121,9 @@ async def _open(
 ) -> Realtime | None:
     settings, dialled_at = inputs.session(trace.call), time.monotonic()
     try:
-        async with asyncio.timeout(_OPEN_TIMEOUT_S):
-            connecting = Realtime.connect(target.url, settings, duplex=True, api_key=target.api_key)
-            realtime = await stack.enter_async_context(connecting)
+        realtime = await target.open_duplex(stack, settings)
     except ServerError as error:
         trace.refusal = describe(error)
-    except TimeoutError:
-        trace.refusal = f"timeout: The session did not open in {_OPEN_TIMEOUT_S} s."
     else:
         trace.open_s = time.monotonic() - dialled_at
         return realtime

@@ -26,7 +26,6 @@ FRAME_SAMPLES = round(FRAME_S * OUTPUT_RATE_HZ)
 _SPEECH = Path(__file__).parent.parent / "data" / "speech.flac"
 _HANDOVER_FRAMES = 12  # from a call's last frame to the next call's first
 _PROMPT_S = 0.03  # allowed for each session's prompt, before the clock starts
-_OPEN_TIMEOUT_S = 120
 _DRAIN_S = 5  # after a call's last input; whatever has not come by then is missing
 
 
@@ -108,13 +107,9 @@ async def _open(stack: AsyncExitStack, target: Target, load: Load, call: Call) -
         "extra_body": {"history_frames": load.history_frames},
     }
     try:
-        async with asyncio.timeout(_OPEN_TIMEOUT_S):
-            connecting = Realtime.connect(target.url, settings, duplex=True, api_key=target.api_key)
-            return await stack.enter_async_context(connecting)
+        return await target.open_duplex(stack, settings)
     except ServerError as error:
         call.refusal = describe(error)
-    except TimeoutError:
-        call.refusal = f"timeout: The session did not open in {_OPEN_TIMEOUT_S} s."
     return None
 
 
