@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import av
 import numpy as np
 
 from omni_duplex.core.errors import Refused
@@ -69,8 +70,6 @@ class _Reader:
 
     def frames(self, data: bytes) -> Iterator[Frame]:
         """At least one for each packet, so that the caller can bound its steps."""
-        import av
-
         rate_hz, channel_count = 8_000, 1
         for packet in (each for link in _ogg_links(data) for each in self._packets(link)):
             frames, gap_s = [], 0.0
@@ -91,8 +90,6 @@ class _Reader:
                 yield rate_hz, np.zeros((round(gap_s * rate_hz), channel_count), np.float32)
 
     def _packets(self, data: bytes) -> Iterator[Any]:
-        import av
-
         position = end = 0  # of the latest packet; those of one Ogg page share a position
         try:
             # Tags are never read, so their encoding is no reason to refuse a file.
@@ -116,8 +113,6 @@ class _Reader:
             self.lost_bytes += max(len(data) - end, 0)
 
     def _convert(self, frame: Any) -> Iterator[Frame]:
-        import av
-
         rate_hz = frame.sample_rate
         if rate_hz not in _RATES_HZ:
             self.fault = f"has a rate of {rate_hz} Hz, outside 4 to 384 kHz"
@@ -134,8 +129,6 @@ class _Reader:
 
 
 def _demux(container: Any) -> Iterator[Any]:
-    import av
-
     # IndexError: PyAV ends with one if a track was added in mid-stream.
     with suppress(IndexError):
         for _ in range(_MAX_READ_ERRORS):

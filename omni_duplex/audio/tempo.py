@@ -2,14 +2,12 @@
 
 import contextlib
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
+import av
 import numpy as np
+from av.filter import Graph
 
 from omni_duplex.core.pcm import Samples, silence
-
-if TYPE_CHECKING:
-    from av.filter import Graph
 
 _SLOWEST_STAGE, _FASTEST_STAGE = 0.5, 2.0  # beyond these FFmpeg's filter refuses or skips samples
 
@@ -26,8 +24,6 @@ class Tempo:
         """`last` gives out what the filter still holds; the next call begins a new stream."""
         if self._graph is None:
             return samples
-        import av
-
         if len(samples):
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples)[None], "flt", "mono")
             frame.sample_rate = self._rate_hz
@@ -42,9 +38,7 @@ class Tempo:
             self._graph = self._build()
         return np.concatenate(pieces)
 
-    def _build(self) -> "Graph":
-        from av.filter import Graph
-
+    def _build(self) -> Graph:
         one_stage = _SLOWEST_STAGE <= self._speed <= _FASTEST_STAGE
         stages = [self._speed] if one_stage else [self._speed**0.5] * 2
         graph = Graph()

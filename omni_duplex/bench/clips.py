@@ -5,7 +5,6 @@ import io
 import wave
 from pathlib import Path
 
-from omni_duplex.audio.files import decode_file
 from omni_duplex.audio.pcm import encode_pcm
 from omni_duplex.bench.results import BenchError
 from omni_duplex.core.errors import Refused
@@ -17,6 +16,8 @@ CLIP_RATE_HZ = 16_000  # of the audio that the benchmarks send, and that they tr
 
 
 def read_clip(path: Path, rate_hz: int = CLIP_RATE_HZ) -> Samples:
+    from omni_duplex.audio.files import decode_file  # here, so that `doctor` works without PyAV
+
     try:
         return decode_file(path.read_bytes(), rate_hz, _MAX_CLIP_S, "audio")
     except Refused as refusal:
