@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -22,28 +23,19 @@ def add_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     """Values stay text until `deployment_of`, and a flag that is not given is absent."""
     parser.add_argument("--deploy-config", type=Path, metavar="FILE", help="a YAML deploy file")
     for name in names:
-        field, meaning = Deployment.model_fields[name], _meaning(name)
-        metavar: str | None = name.split("_")[-1].upper()
+        kind, meaning = Deployment.model_fields[name].annotation, _meaning(name)
+        add = partial(parser.add_argument, _flag(name), default=SUPPRESS, help=meaning)
         if name == "family_options":
             parser.add_argument(
                 "--family-option", action="append", type=_pair, metavar="KEY=VALUE", help=meaning
             )
-        elif name in _REPEATED:
-            parser.add_argument(
-                _flag(name), action="append", metavar=metavar, default=SUPPRESS, help=meaning
-            )
-        elif field.annotation in (bool, bool | None):
-            parser.add_argument(
-                _flag(name), action=BooleanOptionalAction, default=SUPPRESS, help=meaning
-            )
+        elif kind in (bool, bool | None):
+            add(action=BooleanOptionalAction)
+        elif get_origin(kind) is Literal:
+            add(choices=get_args(kind))
         else:
-            choices = (
-                get_args(field.annotation) if get_origin(field.annotation) is Literal else None
-            )
-            metavar = None if choices else metavar
-            parser.add_argument(
-                _flag(name), choices=choices, metavar=metavar, default=SUPPRESS, help=meaning
-            )
+            action = "append" if name in _REPEATED else "store"
+            add(action=action, metavar=name.split("_")[-1].upper())
 
 
 def add_limit_flags(parser: ArgumentParser) -> None:
