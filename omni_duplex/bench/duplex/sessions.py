@@ -124,10 +124,9 @@ async def _open(
         realtime = await target.open_duplex(stack, settings)
     except ServerError as error:
         trace.refusal = describe(error)
-    else:
-        trace.open_s = time.monotonic() - dialled_at
-        return realtime
-    return None
+        return None
+    trace.open_s = time.monotonic() - dialled_at
+    return realtime
 
 
 async def _talk(
