@@ -179,7 +179,9 @@ async def test_units_decisions_and_playback(scripted, native):
     (created,) = of_type(speaking, "conversation.item.created")
     (delta,) = of_type(speaking, "response.output_audio.delta")
     assert (delta["format"], delta["sample_rate_hz"]) == ("pcm16", 24_000)
-    assert delta["metadata"] == {"audio_duration_ms": 1000}
+    marks = [{"text_chars": len(REPLY), "audio_end_ms": 1000}]
+    described = {"audio_duration_ms": 1000, "model_speak": True, "audio_text_marks": marks}
+    assert delta["metadata"] == described
     assert (acknowledged["item_id"], acknowledged["committed_ms"]) == (created["item"]["id"], 400)
 
 

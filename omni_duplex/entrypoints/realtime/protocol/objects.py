@@ -57,12 +57,26 @@ def session_object(session_id: str, config: Config) -> Json:
         values["idle_timeout_s"] = config.idle_timeout_s
         values["overlap_policy"] = config.overlap_policy
         _place(session, values, {**tables.DUPLEX_ONLY, **tables.EXTRA_BODY, **config.model_places})
-        session |= {"type": "realtime", "capabilities": asdict(capabilities)}
-        if frame_s := config.facet.frame_s:  # under the name that vllm-omni's client reads
-            session["capabilities"]["chunk_period_ms"] = round(1000 * frame_s)
+        session |= {"type": "realtime", "capabilities": _capabilities(config)}
     if warnings := unmet_requests(config):
         session["warnings"] = [{"code": code, "message": text} for code, text in warnings.items()]
     return session
+
+
+def _capabilities(config: Config) -> Json:
+    """The model's own, and some under the names that vllm-omni's clients read."""
+    own, has_several = config.service.model.capabilities, config.facet.max_sessions > 1
+    level = "model_native_duplex" if own.decides_to_listen else "turn_based_duplex"
+    period = {"chunk_period_ms": round(1000 * s)} if (s := config.facet.frame_s) else {}
+    return {
+        **asdict(own),
+        **period,
+        "implementation_level": level,
+        "supports_barge_in": not own.speaks_continuously,
+        "supports_multi_session": has_several,
+        "supports_multi_session_same_replica": has_several,
+        "session_admission_mode": "engine_managed",  # the model's slots are the limit
+    }
 
 
 def unmet_requests(config: Config) -> dict[str, str]:

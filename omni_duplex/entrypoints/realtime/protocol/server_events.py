@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import assert_never
 
 from omni_duplex.core import events
 from omni_duplex.core.errors import Refused
 from omni_duplex.core.items import FunctionCall, Item, Message, new_id
 from omni_duplex.core.outputs import InputRejected, UnitEnded
-from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.entrypoints.errors import error_fields
 from omni_duplex.entrypoints.metrics import Metrics
 from omni_duplex.entrypoints.realtime.protocol.config import Config
@@ -44,6 +44,8 @@ class _Speaking:
     config: Config
     audio: AudioSink | None  # None where the playout takes it
     text_times: TextTimes
+    characters: int = 0  # of its open item's transcript
+    marks: list[Json] = field(default_factory=list)  # for its next audio
 
 
 class ServerEvents:
@@ -64,9 +66,7 @@ class ServerEvents:
                 case events.AudioDelta():
                     self._audio(event.place, event.samples)
                 case events.TextDelta():
-                    self._responses[event.place.response_id].text_times.add_text(time.monotonic())
-                    kind = "audio_transcript" if event.is_transcript else "text"
-                    self._content(f"{self._output}{kind}.delta", event.place, delta=event.text)
+                    self._text(event)
                 case UnitEnded():
                     self._unit(event)
                 case events.ArgumentsDelta():
@@ -108,10 +108,25 @@ class ServerEvents:
                 case _:
                     assert_never(event)
 
+    def _text(self, delta: events.TextDelta) -> None:
+        speaking = self._responses[delta.place.response_id]
+        speaking.text_times.add_text(time.monotonic())
+        if delta.is_transcript and self._dialect is Dialect.DUPLEX:
+            for span in delta.spans:
+                speaking.characters += len(span.text)
+                end_ms = span.end_sample * 1000 // OUTPUT_RATE_HZ
+                speaking.marks.append({"text_chars": speaking.characters, "audio_end_ms": end_ms})
+        kind = "audio_transcript" if delta.is_transcript else "text"
+        self._content(f"{self._output}{kind}.delta", delta.place, delta=delta.text)
+
     def _audio(self, place: events.Place, samples: Samples, last: bool = False) -> None:
-        if audio := self._responses[place.response_id].audio:
-            event = {"type": f"{self._output}audio.delta", **vars(place), "content_index": 0}
-            audio.write(samples, event, last)
+        speaking = self._responses[place.response_id]
+        marks, speaking.marks = speaking.marks, []
+        event: Json = {"type": f"{self._output}audio.delta", **vars(place), "content_index": 0}
+        if self._dialect is Dialect.DUPLEX:
+            event["metadata"] = {"model_speak": True, "audio_text_marks": marks}
+        if speaking.audio:
+            speaking.audio.write(samples, event, last)
 
     def _unit(self, unit: UnitEnded) -> None:
         if self._dialect is not Dialect.DUPLEX:
@@ -143,8 +158,6 @@ class ServerEvents:
             del self.item_by_response[next(iter(self.item_by_response))]
         body = response_object(response, config, self._conversation_id)
         self._send({"type": "response.created", "response": body})
-        if self._dialect is Dialect.DUPLEX and not response.out_of_band:
-            self._send({"type": "response.speak", "response_id": response.id})
 
     def _response_done(self, done: events.ResponseDone) -> None:
         speaking = self._responses.pop(done.response.id)
@@ -155,13 +168,19 @@ class ServerEvents:
         self._send(event)
 
     def _output_added(self, added: events.OutputAdded) -> None:
+        is_duplex = self._dialect is Dialect.DUPLEX  # vllm-omni lists the item first, OpenAI second
+        if added.in_conversation and is_duplex:
+            self._item_added(added.item, added.previous_item_id)
         self._output_item("added", added.place, added.item)
-        if added.in_conversation:
+        if added.in_conversation and not is_duplex:
             self._item_added(added.item, added.previous_item_id)
         if isinstance(added.item, Message):
+            self._responses[added.place.response_id].characters = 0
             self._content("response.content_part.added", added.place, part=content_part(added.item))
             if added.in_conversation:
                 self.item_by_response[added.place.response_id] = added.item.id
+        if is_duplex and added.in_conversation and added.place.output_index == 0:
+            self._send({"type": "response.speak", "response_id": added.place.response_id})
 
     def _output_done(self, done: events.OutputDone, is_cancelled: bool) -> None:
         item, place = done.item, done.place

@@ -40,7 +40,7 @@ class Transport(Protocol):
     stalled_since_s: float | None  # while the client is not taking what is sent
 
     @property
-    def credentials(self) -> Mapping[str, str]:
+    def credentials(self) -> Mapping[str, object]:
         """Its own fields of `session.created`."""
 
     def send_event(self, event: dict[str, Any]) -> None:

@@ -159,11 +159,15 @@ class Handshakes:
         message = "No session with this id and token is waiting; it may have expired."
         connection = self._sessions.find(resume.session_id)
         transport = connection.transport if connection else None
-        if not (isinstance(transport, WebSocketTransport) and transport.takes(resume.resume_token)):
-            raise Refused("invalid_resume_token", message, "resume_token")
-        async with transport.handling:
-            pass  # from here to `serve` nothing awaits, so the old socket begins no other event
+        if isinstance(transport, WebSocketTransport) and transport.takes(resume.resume_token):
+            async with transport.handling:
+                pass  # from here to `serve` nothing awaits, so the old socket begins no other event
         if not (connection and connection.is_open):
+            # Only vllm-omni's clients, which say resume=1, know a code for this case alone.
+            knows_it = websocket.query_params.get("resume") == "1"
+            code = "session_resume_expired" if knows_it else "invalid_resume_token"
+            raise Refused(code, message, "resume_token")
+        if not (isinstance(transport, WebSocketTransport) and transport.takes(resume.resume_token)):
             raise Refused("invalid_resume_token", message, "resume_token")
         if not transport.queue.can_replay_after(resume.last_received_server_event_seq):
             resync = {"type": "session.resync_required", "session_id": connection.id}
@@ -171,6 +175,7 @@ class Handshakes:
             await close(websocket, 1000, "resync_required")
             return
         connection.resume()
+        transport.rotate(resume.resume_token)
         transport.queue.replay_after(resume.last_received_server_event_seq)
         resumed = {
             "type": "session.resumed",

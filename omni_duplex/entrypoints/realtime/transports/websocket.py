@@ -32,7 +32,7 @@ from omni_duplex.entrypoints.realtime.transports.base import (
     SLOW_READER,
     CloseReason,
 )
-from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue
+from omni_duplex.entrypoints.realtime.transports.send_queue import SendQueue, unnumbered
 
 _READER_HEADROOM = 3  # only replies to a client's own events pause reading, so it can cancel
 _SIDEBAND_HEADROOM = 8  # room for the copy of a long append
@@ -40,6 +40,7 @@ _DELTA_SAMPLES = 48_000  # in any encoding far below clients' 1 MiB frame limit
 _NORMAL_CLOSES = [reason.code for reason in (*LEFT, IDLE, EXPIRED)]
 _CLOSE_CODES = {"server_shutdown": 1001, "slow_reader": 1008} | dict.fromkeys(_NORMAL_CLOSES, 1000)
 _SERVER_ERROR = 1011
+_FAREWELL_S = 1  # a socket that was replaced has often stopped reading
 
 
 class AudioEncoder:
@@ -62,6 +63,7 @@ class AudioEncoder:
             delta = {**event, "delta": pybase64.b64encode_as_string(encode_pcm(piece, encoding))}
             if self._describes:
                 sent = {"audio_duration_ms": self._sent_samples * 1000 // rate_hz}
+                sent |= event.get("metadata", {})
                 delta |= {"format": encoding, "sample_rate_hz": rate_hz, "metadata": sent}
             self._send(delta)
 
@@ -72,6 +74,8 @@ class WebSocketTransport:
     def __init__(self, limits: Limits, is_duplex: bool) -> None:
         is_resumable = is_duplex and limits.resume_grace_s > 0
         self.resume_token = secrets.token_urlsafe(24) if is_resumable else None
+        self._used_token = self.resume_token
+        self._generation = 0  # counts the sockets that have served it
         self.queue = SendQueue(keeps_replay=is_resumable)
         # Held while a client event is carried out, so that a resume never cuts one short.
         self.handling = asyncio.Lock()
@@ -84,12 +88,18 @@ class WebSocketTransport:
         self._socket_tasks: tuple[asyncio.Task[None], ...] = ()  # the reader, then the writer
 
     @property
-    def credentials(self) -> Mapping[str, str]:
-        return {"resume_token": self.resume_token} if self.resume_token else {}
+    def credentials(self) -> Mapping[str, object]:
+        """For the socket that is about to be served."""
+        fields = {"resume_token": self.resume_token, "attachment_generation": self._generation + 1}
+        return fields if self.resume_token else {}
 
     def takes(self, token: str) -> bool:
-        own = self.resume_token
-        return own is not None and hmac.compare_digest(own.encode(), token.encode())
+        valid = filter(None, (self.resume_token, self._used_token))
+        return any(hmac.compare_digest(own.encode(), token.encode()) for own in valid)
+
+    def rotate(self, used_token: str) -> None:
+        """The used one lasts until the client uses a later one, which may never reach it."""
+        self._used_token, self.resume_token = used_token, secrets.token_urlsafe(24)
 
     def send_event(self, event: dict[str, Any]) -> None:
         self.queue.put(event)
@@ -117,7 +127,8 @@ class WebSocketTransport:
             task.cancel()
         reader = asyncio.create_task(self._read(websocket, connection))
         writer = asyncio.create_task(self._write(websocket, greeting))
-        self._socket_tasks = tasks = (reader, writer)
+        self._socket_tasks = (reader, writer)
+        self._generation = generation = self._generation + 1
         try:
             await asyncio.wait([reader])
             if self._awaits_last_events(connection):
@@ -125,9 +136,16 @@ class WebSocketTransport:
         finally:
             reader.cancel()
             writer.cancel()
-            if self._socket_tasks is tasks:
+            if self._generation == generation:
                 self._socket_tasks = ()
                 self._leave(connection)
+        if self._generation != generation:
+            replaced = {"type": "session.replaced", "session_id": connection.id}
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FAREWELL_S):
+                    farewell = unnumbered(replaced | {"attachment_generation": generation})
+                    await send_text(websocket, farewell)
+                    await close(websocket, 1000, "session_replaced")
 
     def _awaits_last_events(self, connection: Connection) -> bool:
         return connection.close_reason not in (None, DISCONNECTED)
