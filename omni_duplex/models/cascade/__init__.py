@@ -58,4 +58,7 @@ def _own_options(options: ModelOptions) -> CascadeLoadOptions:
             "The cascade is several checkpoints, so it has no --revision. Download each part "
             "at its revision, and name the folders with --stt, --llm and --tts."
         )
-    return CascadeLoadOptions.of(options)
+    own = CascadeLoadOptions.of(options)
+    if own.dummy_answer and options.load_format != "dummy":
+        raise SetupError("The option dummy_answer needs --load-format dummy.")
+    return own

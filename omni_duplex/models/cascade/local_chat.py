@@ -39,7 +39,8 @@ def _sampling_params(sampling: Sampling, has_tools: bool) -> SamplingParams:
 
 class LocalChatModel:
     def __init__(self, scheduler: Scheduler, options: ModelOptions) -> None:
-        self.name = CascadeLoadOptions.of(options).local_llm
+        own = CascadeLoadOptions.of(options)
+        self.name = own.local_llm
         dummy = options.load_format == "dummy"
         folder = fetch(self.name, llm_files(options))
         on_cpu = scheduler.platform.device.type == "cpu"
@@ -59,6 +60,7 @@ class LocalChatModel:
             folder = fetch(DEFAULT_LLM, TEXT_FILES)
         self.template = ChatTemplate(folder, self.engine.max_context)
         self.calls_tools = self.template.calls_tools
+        self.script = self.template.encode_reply(own.dummy_answer) if own.dummy_answer else []
 
     @property
     def cache_used_ratio(self) -> dict[str, float]:
@@ -111,7 +113,8 @@ class LocalChat:
             step = self._model.engine.scheduler.platform.max_batch_tokens
             for end in range(step, len(ids), step):
                 await context.prefill(ids[:end], next_ticket().not_overdue())
-            async for token in tokens:
+            async for drawn in tokens:
+                token = self._model.script[count] if self._model.script else drawn
                 if finished := token in self._template.stop_ids:
                     break
                 count += 1

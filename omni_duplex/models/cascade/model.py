@@ -27,6 +27,7 @@ from omni_duplex.models.cascade.language import LanguageIdentifier
 from omni_duplex.models.cascade.local_chat import ACCELERATOR_SESSIONS, CPU_SESSIONS, LocalChatModel
 from omni_duplex.models.cascade.options import CascadeLoadOptions, SessionOptions
 from omni_duplex.models.cascade.remote_chat import RemoteChatModel, Upstream
+from omni_duplex.models.cascade.script import ScriptedVoice
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.voice_catalog import catalog_of
 from omni_duplex.runtime.input_pipeline import InputConfig
@@ -54,7 +55,10 @@ class Cascade:
             stt,
             needs_transcripts=True,
         )
-        self._tts = tts
+        is_scripted = (
+            CascadeLoadOptions.of(options).dummy_answer and tts.capabilities.follows_scripts
+        )
+        self._tts = ScriptedVoice(tts) if is_scripted else tts
         catalog = catalog_of(tts)
         # A default voice that states no language may speak any, so nothing is taken from it.
         codes = list(catalog.by_language)

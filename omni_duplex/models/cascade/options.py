@@ -34,6 +34,7 @@ class CascadeLoadOptions(LoadOptions):
     llm_url: str | None
     llm_api_key: str | None = Field(repr=False)
     llm_command: tuple[str, ...] | None
+    dummy_answer: str | None = None  # with random weights: what the chat model writes every time
 
     @property
     def speech_to_text(self) -> str:

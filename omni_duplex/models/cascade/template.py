@@ -59,6 +59,10 @@ class ChatTemplate:
         rendered = self._render(upcoming, variables, mark_last=True)
         return self._tokenize(rendered.partition(_NEXT_TURN)[0])
 
+    def encode_reply(self, text: str) -> list[int]:
+        """The ids that a model writes for `text`, and its end token."""
+        return [*self._tokenize(text), self._tokenizer.eos_token_id]
+
     def count(self, prompt: Prompt) -> int:
         at_least = len(json.dumps(vars(prompt), ensure_ascii=False)) // _MAX_CHARACTERS_PER_TOKEN
         return at_least if at_least > self._max_context else len(self.encode(prompt))
