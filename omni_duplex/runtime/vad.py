@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib.metadata
+import weakref
+from bisect import bisect_right
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,7 +11,6 @@ from typing import TypeAlias
 
 import numpy as np
 import onnxruntime
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from omni_duplex.audio.resample import Resampler
@@ -28,6 +29,8 @@ HYSTERESIS = 0.15  # once begun, speech goes on at this much below the threshold
 MAX_UTTERANCE_SAMPLES = 120 * RATE_HZ
 _JUDGED_PAUSE_SAMPLES = 6 * FRAME_SAMPLES  # the turn model was trained with about this much
 _IDLE_REPORT_SAMPLES = 4 * FRAME_SAMPLES  # how closely an idle timeout is kept to
+# A batch costs the event loop as much as several jobs, so those of many streams gather first.
+_MANY_STREAMS, _GATHER_S = 32, 0.003
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Rated: TypeAlias = tuple[_Floats, _Floats]  # speech probabilities [frames], state after them
@@ -57,7 +60,8 @@ class VoiceDetector:
         # One network in two exports: a frame from each of many streams, or many frames of one.
         self._across_streams = _load_network("silero_vad_16k_op15.onnx")
         self._along_stream = _load_network("silero_vad_16k_sequence.onnx")
-        self._jobs: list[_Job] = []  # one per VadStream
+        self.streams: weakref.WeakSet[VadStream] = weakref.WeakSet()
+        self._jobs: list[_Job] = []  # one per stream
         self._pump: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "voice-detector")
 
@@ -74,6 +78,8 @@ class VoiceDetector:
     async def _run_batches(self) -> None:
         loop = asyncio.get_running_loop()
         while self._jobs:
+            if len(self.streams) >= _MANY_STREAMS:
+                await asyncio.sleep(_GATHER_S)
             jobs, self._jobs = sorted(self._jobs, key=lambda job: len(job.frames)), []
             try:
                 rated = await loop.run_in_executor(self._thread, self._rate_all, jobs)
@@ -86,21 +92,35 @@ class VoiceDetector:
                         job.result.set_exception(error)
 
     def _rate_all(self, jobs: list[_Job]) -> list[_Rated]:
-        """`jobs` come shortest first."""
-        rated: list[_Rated] = []
-        if singles := [job for job in jobs if len(job.frames) == 1]:
-            inputs = {
-                "input": np.concatenate([job.frames for job in singles]),
-                "state": np.concatenate([job.state for job in singles], axis=1),
-                "sr": np.array(RATE_HZ),
-            }
-            probabilities, states = self._across_streams.run(None, inputs)  # [B, 1], [2, B, 128]
-            rated += zip(probabilities, np.split(states, len(singles), axis=1), strict=True)
-        for job in jobs[len(singles) :]:
-            inputs = {"input": job.frames, "h": job.state[:1], "c": job.state[1:]}
-            probabilities, hidden, cell = self._along_stream.run(None, inputs)
-            rated.append((probabilities, np.concatenate([hidden, cell])))
-        return rated
+        """`jobs` come shortest first. Each call of a network has to win the GIL back."""
+        count = sum(len(job.frames) < len(jobs) for job in jobs)
+        rated = self._rate_in_step(jobs[:count]) if count else []
+        return rated + [self._rate_along(job.frames, job.state) for job in jobs[count:]]
+
+    def _rate_in_step(self, jobs: list[_Job]) -> list[_Rated]:
+        """One call for all first frames, one for all second frames, and so on."""
+        lengths = [len(job.frames) for job in jobs]
+        states = np.concatenate([job.state for job in jobs], axis=1)  # [2, B, 128]
+        probabilities = np.empty((len(jobs), lengths[-1]), np.float32)
+        for step in range(lengths[-1]):
+            first = bisect_right(lengths, step)  # of the jobs that have this frame
+            frames = np.array([job.frames[step] for job in jobs[first:]])
+            inputs = {"input": frames, "state": states[:, first:].copy(), "sr": np.array(RATE_HZ)}
+            rated, states[:, first:] = self._across_streams.run(None, inputs)
+            probabilities[first:, step] = rated[:, 0]
+        return [(probabilities[row, :n], states[:, row : row + 1]) for row, n in enumerate(lengths)]
+
+    def _rate_along(self, frames: _Floats, state: _Floats) -> _Rated:
+        inputs = {"input": frames, "h": state[:1], "c": state[1:]}
+        probabilities, hidden, cell = self._along_stream.run(None, inputs)
+        return probabilities, np.concatenate([hidden, cell])
+
+
+def _frames_of(samples: Samples) -> _Floats:
+    """[frames, CONTEXT_SAMPLES + FRAME_SAMPLES], from samples that begin with a context."""
+    shape = (len(samples) - CONTEXT_SAMPLES) // FRAME_SAMPLES, CONTEXT_SAMPLES + FRAME_SAMPLES
+    strides = FRAME_SAMPLES * samples.itemsize, samples.itemsize
+    return np.ndarray(shape, samples.dtype, samples, 0, strides).copy()
 
 
 @dataclass(frozen=True)
@@ -116,6 +136,7 @@ class VadStream:
     """
 
     def __init__(self, detector: VoiceDetector, rate_hz: int = RATE_HZ) -> None:
+        detector.streams.add(self)
         self._detector = detector
         self._rate_hz = rate_hz
         self._resampler = Resampler(rate_hz, RATE_HZ)
@@ -185,8 +206,9 @@ class VadStream:
         self._unread = unread[frame_count * FRAME_SAMPLES :]
         if not frame_count:
             return []
-        frames = sliding_window_view(unread, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
-        probabilities, self._state = await self._detector.rate(frames := frames.copy(), self._state)
+        probabilities, self._state = await self._detector.rate(
+            frames := _frames_of(unread), self._state
+        )
         return list(zip(frames[:, CONTEXT_SAMPLES:], probabilities.tolist(), strict=True))
 
     def _count(self, probability: float, threshold: float) -> None:

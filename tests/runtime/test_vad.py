@@ -65,6 +65,16 @@ async def test_boundaries_depend_on_neither_append_size_nor_other_sessions(detec
     assert [len(each) for each in alone] == [4] * 5
 
 
+async def test_streams_that_share_a_batch_are_rated_as_they_are_alone(detector, speech):
+    frames = speech[: 40 * 576].reshape(40, 576)
+    _, state = await detector.rate(frames[:9], np.zeros((2, 1, 128), np.float32))
+    jobs = [(frames[9 + at :][:n], state / (1 + at)) for at, n in enumerate((3, 1, 20, 2, 1, 3))]
+    together = await asyncio.gather(*(detector.rate(*job) for job in jobs))
+    for job, rated in zip(jobs, together, strict=True):
+        for shared, alone in zip(rated, await detector.rate(*job), strict=True):
+            np.testing.assert_allclose(shared, alone, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["silence", "hiss", "roar", "clicks", "hum", "beeps"])
 async def test_noise_is_not_speech(detector, kind):
     time_s = np.arange(5 * RATE) / RATE
