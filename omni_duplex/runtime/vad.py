@@ -5,8 +5,11 @@ import importlib.metadata
 import weakref
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +19,10 @@ from numpy.typing import NDArray
 from omni_duplex.audio.resample import Resampler
 from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import Samples, silence
+from omni_duplex.core.priority import Ticket
 from omni_duplex.core.settings import TurnDetection
+from omni_duplex.engine.priority import PROCESS_POLICY
+from omni_duplex.engine.workers import Workers, usable_cores
 from omni_duplex.runtime.turn_model import WINDOW_SAMPLES, TurnModel
 
 RATE_HZ = 16_000  # the network's
@@ -24,13 +30,16 @@ FRAME_SAMPLES = 512  # 32 ms
 CONTEXT_SAMPLES = 64  # the network sees the end of the frame before, too
 MAX_JOB_FRAMES = 32  # a long append takes turns with other sessions, a second at a time
 MIN_SPEECH_FRAMES = 4  # anything shorter is a click or a knock
-HYSTERESIS = 0.15  # once begun, speech goes on at this much below the threshold
+_HYSTERESIS = 0.15
 # Cap a turn's length, since background speech may never stop, and the input buffer would fill.
 MAX_UTTERANCE_SAMPLES = 120 * RATE_HZ
 _JUDGED_PAUSE_SAMPLES = 6 * FRAME_SAMPLES  # the turn model was trained with about this much
 _IDLE_REPORT_SAMPLES = 4 * FRAME_SAMPLES  # how closely an idle timeout is kept to
 # A batch costs the event loop as much as several jobs, so those of many streams gather first.
 _MANY_STREAMS, _GATHER_S = 32, 0.003
+# A stripe of a recording has 32 s, is read in steps of 8 s, and first hears the 2 s before it.
+_STRIPE_FRAMES, _STEP_FRAMES, _LEAD_IN_FRAMES = 1000, 266, 64
+_SPARED_CORES, _MOST_WORKERS = 3, 16  # the event loop, the device and live streams keep theirs
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Rated: TypeAlias = tuple[_Floats, _Floats]  # speech probabilities [frames], state after them
@@ -64,6 +73,8 @@ class VoiceDetector:
         self._jobs: list[_Job] = []  # one per stream
         self._pump: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "voice-detector")
+        count = min(max(usable_cores() - _SPARED_CORES, 1), _MOST_WORKERS)
+        self._workers = Workers(count, "voice-detector", PROCESS_POLICY)  # for recordings
 
     async def rate(self, frames: _Floats, state: _Floats) -> _Rated:
         job = _Job(frames, state, asyncio.get_running_loop().create_future())
@@ -72,8 +83,35 @@ class VoiceDetector:
             self._pump = asyncio.create_task(self._run_batches())
         return await job.result
 
+    async def rate_recording(
+        self, read: Callable[[int, int], Samples], sample_count: int, ticket: Ticket
+    ) -> list[float]:
+        """Each whole frame's probability of speech. `read` is called on other threads.
+
+        The network is recurrent, so a long recording is rated as stripes, side by side.
+        """
+        frame_count = sample_count // FRAME_SAMPLES
+
+        def rate_step(first: int, end: int, state: _Floats) -> _Rated:
+            start = first * FRAME_SAMPLES - CONTEXT_SAMPLES
+            parts = silence(max(-start, 0)), read(max(start, 0), end * FRAME_SAMPLES)
+            return self._rate_along(_frames_of(np.concatenate(parts)), state)
+
+        async def rate_stripe(first: int) -> list[float]:
+            start, end = max(first - _LEAD_IN_FRAMES, 0), min(first + _STRIPE_FRAMES, frame_count)
+            state, rated = np.zeros(_STATE_SHAPE, np.float32), []
+            for at in range(start, end, _STEP_FRAMES):
+                step = partial(rate_step, at, min(at + _STEP_FRAMES, end), state)
+                probabilities, state = await self._workers.run(step, ticket)
+                rated += probabilities.tolist()
+            return rated[first - start :]
+
+        stripes = await asyncio.gather(*map(rate_stripe, range(0, frame_count, _STRIPE_FRAMES)))
+        return list(chain.from_iterable(stripes))
+
     def close(self) -> None:
         self._thread.shutdown()
+        self._workers.close()
 
     async def _run_batches(self) -> None:
         loop = asyncio.get_running_loop()
@@ -114,6 +152,11 @@ class VoiceDetector:
         inputs = {"input": frames, "h": state[:1], "c": state[1:]}
         probabilities, hidden, cell = self._along_stream.run(None, inputs)
         return probabilities, np.concatenate([hidden, cell])
+
+
+def lowered(threshold: float) -> float:
+    """A run of speech must reach the threshold to start, and then goes on at this."""
+    return max(threshold - _HYSTERESIS, threshold / 2)
 
 
 def _frames_of(samples: Samples) -> _Floats:
@@ -213,10 +256,7 @@ class VadStream:
 
     def _count(self, probability: float, threshold: float) -> None:
         self._read_samples += FRAME_SAMPLES
-        # A run of speech must reach the threshold to start, and a pause to be broken.
-        if self._speech_frames:
-            threshold = max(threshold - HYSTERESIS, threshold / 2)
-        is_speech = probability >= threshold
+        is_speech = probability >= (lowered(threshold) if self._speech_frames else threshold)
         self._speech_frames = self._speech_frames + 1 if is_speech else 0
         in_pause = self._began_sample is not None and not is_speech
         self._pause_samples = self._pause_samples + FRAME_SAMPLES if in_pause else 0

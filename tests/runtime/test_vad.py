@@ -10,8 +10,10 @@ from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import silence
 from omni_duplex.core.settings import TurnDetection
 from omni_duplex.models.whisper import RATE_HZ as RATE
+from omni_duplex.models.whisper.segments import find_speech
 from omni_duplex.runtime import vad
 from omni_duplex.runtime.vad import VadStream, VoiceDetector
+from tests.support.priority import background
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -132,6 +134,17 @@ async def test_a_huge_append_does_not_hold_up_another_session(detector, speech):
     assert (await VadStream(detector).scan(speech, DETECTION)).has_speech
     assert not huge.done()
     huge.cancel()
+
+
+async def test_a_recording_in_stripes_has_the_speech_of_a_stream(detector, speech):
+    audio = np.tile(np.concatenate([0.9 * speech / speech.max(), silence(RATE + 77)]), 25)
+    eager = TurnDetection(prefix_padding_ms=0, silence_duration_ms=96)
+    found = await boundaries(VadStream(detector), audio, eager)
+    starts = [each.start_sample for each in found[::2]]
+    ends = [each.end_sample - each.pause_samples for each in found[1::2]]
+    spans = await find_speech(detector, audio, eager.threshold, background())
+    assert len(spans) >= 25
+    np.testing.assert_allclose(spans, np.transpose([starts, ends]), atol=2 * vad.FRAME_SAMPLES)
 
 
 async def test_positions_count_samples_at_the_sessions_rate(detector, speech):

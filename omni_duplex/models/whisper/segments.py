@@ -9,18 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_duplex.core.outputs import SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import Samples
-from omni_duplex.core.settings import TurnDetection
+from omni_duplex.core.priority import Ticket
 from omni_duplex.models.whisper import RATE_HZ
 from omni_duplex.models.whisper.config import FULL_WINDOW_S
-from omni_duplex.runtime.vad import VadStream, VoiceDetector
+from omni_duplex.runtime import vad
 
 _WINDOW_SAMPLES = FULL_WINDOW_S * RATE_HZ
-_MIN_PAUSE_MS = 96
+_MIN_PAUSE_FRAMES = 3  # of the detector: 96 ms
 _MARGIN_SAMPLES = RATE_HZ // 2  # the detector misses the soft edges of words
 _GAIN_SAMPLES = RATE_HZ // 2  # the detector's input is amplified in blocks of this size
-_SCAN_SAMPLES = 16 * _GAIN_SAMPLES
 _TARGET_PEAK, _MAX_GAIN = 0.3, 100
 _MIN_SPLIT_SAMPLES = 4 * RATE_HZ  # less speech than this is only split at a pause
 _STEP_SAMPLES = RATE_HZ // 10
@@ -34,20 +32,28 @@ class Segment(NamedTuple):
     speech: Span  # what the detector found there; it reaches further if the segment was cut
 
 
-async def find_speech(detector: VoiceDetector, samples: Samples, threshold: float) -> list[Span]:
-    vad = VadStream(detector)
-    detection = TurnDetection(threshold, prefix_padding_ms=0, silence_duration_ms=_MIN_PAUSE_MS)
-    starts, ends = [], []
-    for offset in range(0, len(samples), _SCAN_SAMPLES):
-        piece = samples[offset : offset + _SCAN_SAMPLES]
-        blocks = np.split(piece, range(_GAIN_SAMPLES, len(piece), _GAIN_SAMPLES))
-        amplified = np.concatenate([_amplified(block) for block in blocks])
-        for output in (await vad.scan(amplified, detection)).outputs:
-            if isinstance(output, SpeechBegan):
-                starts.append(output.start_sample)
-            elif isinstance(output, SpeechEnded):
-                ends.append(output.end_sample - _MIN_PAUSE_MS * RATE_HZ // 1000)
-    return list(zip(starts, [*ends, len(samples)], strict=False))
+async def find_speech(
+    detector: vad.VoiceDetector, samples: Samples, threshold: float, ticket: Ticket
+) -> list[Span]:
+    def read(start: int, end: int) -> Samples:
+        skipped = start % _GAIN_SAMPLES
+        starts = range(start - skipped, end, _GAIN_SAMPLES)
+        blocks = [_amplified(samples[at : at + _GAIN_SAMPLES]) for at in starts]
+        return np.concatenate(blocks)[skipped : skipped + end - start]
+
+    probabilities = await detector.rate_recording(read, len(samples), ticket)
+    spans: list[Span] = []
+    run, pause, lowered = 0, _MIN_PAUSE_FRAMES, vad.lowered(threshold)  # the first two in frames
+    for count, probability in enumerate(probabilities, 1):
+        run = run + 1 if probability >= (lowered if run else threshold) else 0
+        if pause < _MIN_PAUSE_FRAMES:
+            pause = 0 if run else pause + 1
+            if pause == _MIN_PAUSE_FRAMES:
+                spans[-1] = spans[-1][0], (count - pause) * vad.FRAME_SAMPLES
+        elif run == vad.MIN_SPEECH_FRAMES:
+            spans.append(((count - run) * vad.FRAME_SAMPLES, len(samples)))
+            pause = 0
+    return spans
 
 
 def cut_segments(samples: Samples, speech: list[Span]) -> Iterator[Segment]:

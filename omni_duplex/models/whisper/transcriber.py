@@ -97,7 +97,7 @@ class Transcriber:
         self, samples: Samples, task: Task, ticket: Ticket, detection: TurnDetection | None
     ) -> AsyncGenerator[Recognition, None]:
         threshold = (detection or TurnDetection()).threshold
-        speech = await segments.find_speech(self._detector, samples, threshold)
+        speech = await segments.find_speech(self._detector, samples, threshold, ticket)
         is_turn = len(samples) <= FULL_WINDOW_S * RATE_HZ
         patience_s = TURN_PATIENCE_S if is_turn else RECORDING_PATIENCE_S
         if ticket.priority is Priority.SESSION:
