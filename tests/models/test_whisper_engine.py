@@ -12,7 +12,7 @@ import torch
 from omni_duplex.core.errors import SetupError
 from omni_duplex.core.settings import Transcription
 from omni_duplex.engine.weights import Weights
-from omni_duplex.models import ModelOptions, load_model
+from omni_duplex.models import ModelOptions, load_model, registry
 from omni_duplex.models.whisper import RATE_HZ, encoder_stage
 from omni_duplex.models.whisper.alignment import token_starts
 from omni_duplex.models.whisper.config import Config
@@ -83,6 +83,20 @@ async def test_padded_graphs_follow_transformers_and_are_all_captured_at_the_sta
     monkeypatch.setattr(DecoderStage, "run", run_without_capturing)
     batches = await whisper.check_against_transformers(platform)
     assert batches["whisper_encoder"][3] and batches["whisper_decoder"][5]
+
+
+@pytest.mark.parametrize("positions", [448, 19])
+async def test_graphs_make_several_tokens_a_batch_while_there_is_room(
+    tmp_path, monkeypatch, positions
+):
+    config = whisper.layout(64, 1, 2) | {"max_target_positions": positions}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(registry, "select_platform", lambda *_: ReplayingCpu("float32"))
+    options = {"load_format": "dummy", "family_options": {"dummy_tokens_per_s": 6}}
+    with closing(load_model(ModelOptions(str(tmp_path), **options))) as model:
+        await whisper.check_script(model, tokens_per_s=6, copies=1)
+        # The language, the prompt, a run of eight, and the last five tokens together or alone.
+        assert model.usage().batches["whisper_decoder"] == {1: 4 if positions == 448 else 8}
 
 
 async def test_random_weights_need_only_a_config_and_hear_a_script(folder):

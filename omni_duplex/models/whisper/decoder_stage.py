@@ -1,6 +1,7 @@
-"""The stage that extends windows' transcripts, and proposes each one's likeliest next token.
+"""The stage that extends windows' transcripts, and proposes each one's likeliest next tokens.
 
-Prompts and single steps of different windows share a batch.
+Prompts and single steps of different windows share a batch. A step costs a card less than its trip
+through the event loop, so a graph without prompts runs several.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from omni_duplex.platforms.operands import AttentionPlan
 
 _PREFILL_ROW_BUCKETS = (2, 8, 32, 48)
 _TOKEN_BUCKETS = (16, 64, 128, 256)
+_RUN_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,15 @@ class DecodeRequest:
     audio_frames: int
     cached_len: int
     ids: Sequence[int]
+    most: int = 1  # of the tokens that it can use; it may get more or fewer
 
 
 class Proposal(NamedTuple):
-    token: int  # of text, or the end
-    log_probability: float
-    # Log probabilities among all tokens: of no speech, then of each language.
+    tokens: list[int]  # of text, or the end; all but the last are in the cache
+    log_probabilities: list[float]
+    # The first step's log probabilities among all tokens: of no speech, then of each language.
     controls: NDArray[np.float32]
-    queries: Tensor  # [A, D], in the alignment heads
+    queries: Tensor  # [tokens, A, D], in the alignment heads
 
 
 class DecoderStage(Stage[DecodeRequest, Proposal]):
@@ -64,19 +67,21 @@ class DecoderStage(Stage[DecodeRequest, Proposal]):
         return sum(len(each.ids) for each in batch) + len(item.ids) <= self.max_tokens
 
     def run(self, items: Sequence[DecodeRequest]) -> Sequence[Proposal]:
-        rows, tokens = len(items), sum(len(item.ids) for item in items)
+        rows, tokens, steps = len(items), sum(len(item.ids) for item in items), 1
         is_prefill = tokens > rows
         if self._is_graphed and is_prefill:
             rows = self._graphs.pad(rows, _PREFILL_ROW_BUCKETS)
             tokens = self._graphs.pad(tokens, _TOKEN_BUCKETS)
         elif self._is_graphed:
             rows = tokens = self._graphs.pad(rows)
-        numbers, queries = self._decode(items, rows, tokens, is_prefill)
+            end = max(item.cached_len for item in items) + _RUN_STEPS
+            if end <= self._network.config.text_positions and any(i.most > 1 for i in items):
+                steps = _RUN_STEPS
+        numbers, controls, queries = self._decode(items, rows, tokens, is_prefill, steps)
         by_row = queries.unbind()  # while the device works
-        return [
-            Proposal(int(row[0]), float(row[1]), row[2:], asked)
-            for row, asked in zip(numbers.cpu().numpy()[: len(items)], by_row, strict=False)
-        ]
+        ids, log_probabilities = numbers.cpu().numpy()[:, : len(items)]  # each [rows, steps]
+        lists = ids.astype(int).tolist(), log_probabilities.tolist()
+        return list(map(Proposal, *lists, controls.cpu().numpy(), by_row))
 
     def warm_up(self) -> None:
         """Capture every shape. The rows are all padding, so no window's pages are touched."""
@@ -84,16 +89,24 @@ class DecoderStage(Stage[DecodeRequest, Proposal]):
             return
         for tokens in self._graphs.sizes_to_warm(self.max_tokens, _TOKEN_BUCKETS):
             for rows in self._graphs.sizes_to_warm(self.max_rows, _PREFILL_ROW_BUCKETS):
-                self._decode([], rows, tokens, is_prefill=True)
+                self._decode([], rows, tokens, is_prefill=True, steps=1)
         for rows in self._graphs.sizes_to_warm(self.max_rows):
-            self._decode([], rows, rows, is_prefill=False)
+            for steps in _RUN_STEPS, 1:
+                self._decode([], rows, rows, is_prefill=False, steps=steps)
 
     def _decode(
-        self, items: Sequence[DecodeRequest], rows: int, tokens: int, is_prefill: bool
+        self, items: Sequence[DecodeRequest], rows: int, tokens: int, is_prefill: bool, steps: int
     ) -> Sequence[Tensor]:
         shape = BatchShape(rows, tokens, tokens if is_prefill else 1, self._text_pages)
-        placed = [Row(item.slot.text, item.cached_len, len(item.ids)) for item in items]
-        text = self._pool.batch_metadata(placed, shape, causal=True)
+        texts = [
+            self._pool.batch_metadata(
+                [Row(item.slot.text, item.cached_len + step, len(item.ids)) for item in items],
+                shape,
+                causal=True,
+            )
+            for step in range(steps)
+        ]
+        text = texts[0]
         audio = replace(
             text,
             kv_lengths=np.zeros(rows, np.int32),
@@ -106,15 +119,23 @@ class DecoderStage(Stage[DecodeRequest, Proposal]):
         ids[: text.query_starts[-1]] = [id_ for item in items for id_ in item.ids]
         picks = np.maximum(text.query_starts[1:] - 1, 0)  # each row's last token
         if self._is_graphed or not self._platform.uses_graphs:
-            return self._graphs.run(self._forward, ids, picks, text, audio)
+            return self._graphs.run(self._forward, ids, picks, audio, *texts)
         upload, plan = self._platform.upload, self._graphs.plan
-        return self._forward(upload(ids), upload(picks), plan(text), plan(audio))
+        return self._forward(upload(ids), upload(picks), plan(audio), plan(text))
 
     def _forward(
-        self, ids: Tensor, picks: Tensor, text: AttentionPlan, audio: AttentionPlan
+        self, ids: Tensor, picks: Tensor, audio: AttentionPlan, *texts: AttentionPlan
     ) -> Sequence[Tensor]:
-        """The numbers of each `Proposal` side by side, so that one copy reads them; its queries."""
-        logits, queries = self._network.decode(ids, picks, self._pool.layers, text, audio)
-        log_probability, token = (logits + self._banned).log_softmax(-1).max(-1, keepdim=True)
-        controls = logits.log_softmax(-1).index_select(1, self._controls)
-        return torch.cat([token.float(), log_probability, controls], 1), queries
+        """One step for each of `texts`, which is fed the tokens of the step before.
+
+        Gives ids and log probabilities [2, B, steps], controls [B, N] and queries [B, steps, A, D].
+        """
+        numbers, queries = [], []
+        for text in texts:
+            logits, asked = self._network.decode(ids, picks, self._pool.layers, text, audio)
+            if text is texts[0]:
+                controls = logits.log_softmax(-1).index_select(1, self._controls)
+            log_probabilities, ids = (logits + self._banned).log_softmax(-1).max(-1)
+            numbers.append(torch.stack([ids.float(), log_probabilities]))
+            queries.append(asked)
+        return torch.stack(numbers, 2), controls, torch.stack(queries, 1)

@@ -74,28 +74,31 @@ class GreedyDecoder:
         room = self._network.config.text_positions - len(ids) - 1
         script = self._script_for(duration_s, room)
         budget = len(script) or min(8 + int(MAX_TOKENS_PER_S * duration_s), room)
-        proposals: list[Proposal] = []
-        while len(proposals) < budget and ids[-1] != tokens.end:
-            proposal = await extend(cached_len, ids[cached_len:])
-            if script:
-                proposal = proposal._replace(token=script[len(proposals)], log_probability=0.0)
-            cached_len = len(ids)
-            ids.append(proposal.token)
-            proposals.append(proposal)
-        text_ids = tuple(each.token for each in proposals if each.token != tokens.end)
+        prompt_len, log_probabilities, queries = len(ids), list[float](), []
+        while (count := len(log_probabilities)) < budget and ids[-1] != tokens.end:
+            proposal = await extend(cached_len, ids[cached_len:], budget - count)
+            new = (script[count:] or proposal.tokens)[: min(len(proposal.tokens), budget - count)]
+            if tokens.end in new:
+                del new[new.index(tokens.end) + 1 :]
+            ids += new
+            cached_len = len(ids) - 1
+            log_probabilities += (
+                [0] * len(new) if script else proposal.log_probabilities[: len(new)]
+            )
+            queries.append(proposal.queries)
+        text_ids = tuple(each for each in ids[prompt_len:] if each != tokens.end)
         hypothesis = Hypothesis(
             text=tokens.decode(text_ids),
             ids=text_ids,
             language=language,
-            end_probability=math.exp(proposal.log_probability) if ids[-1] == tokens.end else 0,
-            tokens_per_s=len(proposals) / duration_s,
-            mean_log_probability=sum(each.log_probability for each in proposals) / len(proposals),
+            end_probability=math.exp(log_probabilities[-1]) if ids[-1] == tokens.end else 0,
+            tokens_per_s=count / duration_s,
+            mean_log_probability=sum(log_probabilities) / count,
             no_speech_probability=0 if script else math.exp(no_speech),
             is_scripted=bool(script),
         )
         if task.aligns and hypothesis.transcript:
-            queries = [each.queries for each in proposals]
-            align = partial(self._align, queries, slot, math.ceil(duration_s * FRAMES_PER_S))
+            align = partial(self._align, queries, count, slot, math.ceil(duration_s * FRAMES_PER_S))
             starts_s = await self._scheduler.call(align, _for_next_step(ticket))
             hypothesis = replace(hypothesis, starts_s=(*starts_s, duration_s))
         return hypothesis
@@ -108,11 +111,17 @@ class GreedyDecoder:
             request = await self._scheduler.submit(self._encoder, request, _for_next_step(ticket))
 
     async def _extend(
-        self, slot: Slot, audio_frames: int, ticket: Ticket, cached_len: int, ids: Sequence[int]
+        self,
+        slot: Slot,
+        audio_frames: int,
+        ticket: Ticket,
+        cached_len: int,
+        ids: Sequence[int],
+        most: int = 1,
     ) -> Proposal:
-        most = self._decoder.max_tokens
-        for at in range(0, len(ids), most):
-            request = DecodeRequest(slot, audio_frames, cached_len + at, ids[at : at + most])
+        step = self._decoder.max_tokens
+        for at in range(0, len(ids), step):
+            request = DecodeRequest(slot, audio_frames, cached_len + at, ids[at : at + step], most)
             proposal = await self._scheduler.submit(self._decoder, request, _for_next_step(ticket))
         return proposal
 
@@ -122,9 +131,11 @@ class GreedyDecoder:
         count = min(math.ceil(self._scripted_tokens_per_s * duration_s), room - 1)
         return [*np.resize(self._script, count).tolist(), self._tokens.end]
 
-    def _align(self, queries: list[Tensor], slot: Slot, frames: int) -> list[float]:
+    def _align(self, queries: list[Tensor], count: int, slot: Slot, frames: int) -> list[float]:
         slots = self._network.platform.upload(self._pool.slots(slot.audio, 0, frames))
-        scores = self._network.alignment_scores(torch.stack(queries), self._pool.layers, slots)
+        scores = self._network.alignment_scores(
+            torch.cat(queries)[:count], self._pool.layers, slots
+        )
         return [frame / FRAMES_PER_S for frame in token_starts(scores.cpu().numpy())]
 
 
