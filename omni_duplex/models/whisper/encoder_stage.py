@@ -109,7 +109,11 @@ class EncoderStage(Stage[EncodeRequest, EncodeRequest | None]):
 
 def _pad_samples(items: Sequence[EncodeRequest], rows: int, window_s: int) -> Samples:
     """[rows, samples]: each window, mirrored at both ends as far as its spectrum reaches."""
-    windows = np.zeros((rows, window_s * RATE_HZ), np.float32)
+    start, after = WINDOW // 2, WINDOW // 2 - HOP
+    end = start + window_s * RATE_HZ
+    windows = np.zeros((rows, end + after), np.float32)  # mirrored in place: the device waits
     for row, item in enumerate(items):
-        windows[row, : len(item.samples)] = item.samples
-    return np.pad(windows, ((0, 0), (WINDOW // 2, WINDOW // 2 - HOP)), "reflect")
+        windows[row, start : start + len(item.samples)] = item.samples
+    windows[:, :start] = windows[:, 2 * start : start : -1]
+    windows[:, end:] = windows[:, end - 2 : end - 2 - after : -1]
+    return windows

@@ -37,9 +37,9 @@ async def find_speech(
 ) -> list[Span]:
     def read(start: int, end: int) -> Samples:
         skipped = start % _GAIN_SAMPLES
-        starts = range(start - skipped, end, _GAIN_SAMPLES)
-        blocks = [_amplified(samples[at : at + _GAIN_SAMPLES]) for at in starts]
-        return np.concatenate(blocks)[skipped : skipped + end - start]
+        piece = samples[start - skipped : end + -end % _GAIN_SAMPLES]
+        blocks = np.pad(piece, (0, -len(piece) % _GAIN_SAMPLES)).reshape(-1, _GAIN_SAMPLES)
+        return _amplified(blocks).reshape(-1)[skipped : skipped + end - start]
 
     probabilities = await detector.rate_recording(read, len(samples), ticket)
     spans: list[Span] = []
@@ -109,5 +109,6 @@ def _quietest(samples: Samples, start: int, length: int) -> int:
 
 def _amplified(samples: Samples) -> Samples:
     """The detector misses soft speech, and Whisper mishears it beside loud speech."""
-    peak = float(np.abs(samples).max(initial=_TARGET_PEAK / _MAX_GAIN))
-    return samples * np.float32(max(_TARGET_PEAK / peak, 1))
+    peaks = np.abs(samples).max(-1, keepdims=True, initial=_TARGET_PEAK / _MAX_GAIN)  # by row
+    amplified: Samples = samples * np.maximum(_TARGET_PEAK / peaks, 1)
+    return amplified
