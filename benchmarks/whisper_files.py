@@ -2,7 +2,7 @@
 
     python benchmarks/whisper_files.py -o results/files.json
 
-It starts the server itself, with any flags that are not listed here, uploads all files at once, and
+It starts the server itself, with any flags that are not listed here, uploads the files, and
 stops it before it times the pipeline. docs/whisper.md says what is timed. Exits 1 under the goal.
 """
 
@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 import numpy as np
 from launch import FIXTURES, SPEECH, describe_usage, launch
 
@@ -23,12 +24,16 @@ from omni_duplex.bench.target import Target
 MIN_SPEED_UP = 3
 
 
-async def upload(url: str, wavs: list[bytes]) -> Result:
+async def upload(url: str, wavs: list[bytes], concurrency: int) -> Result:
+    room = asyncio.Semaphore(concurrency)
+
+    async def post(wav: bytes) -> httpx.Response:
+        async with room:
+            return await http.post("/v1/audio/transcriptions", files={"file": wav})
+
     async with Target(url).http(timeout_s=600) as http:
         began_s = time.monotonic()
-        replies = await asyncio.gather(
-            *(http.post("/v1/audio/transcriptions", files={"file": wav}) for wav in wavs)
-        )
+        replies = await asyncio.gather(*map(post, wavs))
         took_s = time.monotonic() - began_s
     text = " ".join(reply.raise_for_status().json()["text"] for reply in replies)
     return {"seconds": took_s, "tokens": len(re.findall(r"\w+|\?", text))}
@@ -40,6 +45,7 @@ def main() -> int:
     parser.add_argument("--model", type=Path, default=FIXTURES / "whisper-turbo-layout")
     parser.add_argument("--files", type=int, default=16)
     parser.add_argument("--file-s", type=int, default=300, help="a multiple of 30")
+    parser.add_argument("--concurrency", type=int, default=8, help="requests at once")
     parser.add_argument("--repeats", type=int, default=2, help="of the upload; the best counts")
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[32, 160], help="likewise")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the log goes beside it")
@@ -53,10 +59,10 @@ def main() -> int:
     result = new_result("whisper-files", recorded({"stt": given.model}), flags=flags, server=[])
     result |= {"files": given.files, "file_s": given.file_s}
     with launch([given.model, *flags], given.output.with_suffix(".log")) as server:
-        asyncio.run(upload(server.url, [wav_file(speech, CLIP_RATE_HZ)]))
+        asyncio.run(upload(server.url, [wav_file(speech, CLIP_RATE_HZ)], 1))
         for _ in range(given.repeats):
             with server.watching() as usage:
-                run = asyncio.run(upload(server.url, wavs))
+                run = asyncio.run(upload(server.url, wavs, given.concurrency))
             result["server"].append(run | usage)
             print(f"server: {audio_s / run['seconds']:.0f}x real time, {run}")
             print(describe_usage(usage), flush=True)
