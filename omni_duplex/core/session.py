@@ -12,6 +12,7 @@ text, and a turn that a duplex model has begun, which is accepted only if none i
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 from omni_duplex.core import events, outputs
 from omni_duplex.core.errors import Refused
@@ -33,6 +34,14 @@ _PAUSE_S = 1  # without a word, after which an endless response no longer counts
 _AFTER_SILENCE = "(The user has said nothing for a while. Briefly ask if they are still there.)"
 
 
+@runtime_checkable
+class Anticipating(Protocol):
+    """A `Conversation` that begins answers before they are asked for."""
+
+    def follow(self, history: History) -> None:
+        """It may read the session's items at any time."""
+
+
 class Session:
     def __init__(
         self, conversation: Conversation, settings: Settings, max_input_s: float = 360
@@ -42,6 +51,8 @@ class Session:
         self._conversation = conversation
         self._max_input_s = max_input_s
         self._history = History()
+        if isinstance(conversation, Anticipating):
+            conversation.follow(self._history)
         self._input = InputSpan(conversation)
         self._responses: dict[str, OpenResponse] = {}
         self._phases = Phases(RESPONSE_TRANSITIONS, ResponsePhase.NONE)

@@ -82,6 +82,8 @@ class InputPipeline:
         self.settings = settings
         self.config = config
         self.answer = AnswerState()
+        # Told a turn's words in the pause that may end it, and None if it does not.
+        self.on_pause: Callable[[str | None], None] | None = None
         self._rate_hz = config.rate_hz
         self._outputs = outputs
         self._tasks = tasks
@@ -219,6 +221,7 @@ class InputPipeline:
                     self._check_held(self._held)
         finally:
             self._forget_held()
+            self.on_pause = None
             self._draft = self._final_draft = None  # a cancelled task's traceback leads back here
 
     async def _scan_block(self, block: _Block) -> None:
@@ -285,8 +288,14 @@ class InputPipeline:
         is_short = end - start <= _MAX_DRAFT_S * self._rate_hz
         if pause >= _DRAFT_PAUSE_S * self._rate_hz and is_short and self._draft is None:
             self._draft = self._begin_draft(end)
+            self._draft.text.add_done_callback(self._tell_pause)
             if self._held:
                 self._held.check(self._draft.text)
+
+    def _tell_pause(self, text: asyncio.Task[str | None]) -> None:
+        is_current = self._draft and self._draft.text is text and not text.cancelled()
+        if self.on_pause and is_current and not self._is_holding:
+            self.on_pause(text.result())
 
     def _begin_draft(self, end_sample: int) -> _Draft:
         start = max(self._turn_start_sample, self._buffer.start_sample)
@@ -295,12 +304,16 @@ class InputPipeline:
 
     def _settle_draft(self, ended: SpeechEnded) -> None:
         if self._draft and _covers(self._draft, ended):
-            self._draft, self._final_draft = self._final_draft, self._draft
+            if self._final_draft:
+                self._final_draft.text.cancel()
+            self._draft, self._final_draft = None, self._draft
         self._drop_draft()
 
     def _drop_draft(self) -> None:
         if self._draft:
             self._draft.text.cancel()
+            if self.on_pause:
+                self.on_pause(None)
         self._draft = None
 
     async def _transcribe_clips(self) -> None:

@@ -43,6 +43,8 @@ NextTicket: TypeAlias = Callable[[], Ticket]  # says when the next token is need
 class Chat(Protocol):
     """One session's share of a chat model."""
 
+    is_local: bool  # so an answer that is thrown away costs nobody else
+
     def check(self, settings: Settings) -> None:
         """Raise `Refused` if the instructions and tools leave no room for a conversation."""
 

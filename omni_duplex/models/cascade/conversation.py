@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from omni_duplex.core.errors import ResponseFailed
-from omni_duplex.core.items import FunctionOutput, Item, Message
+from omni_duplex.core.items import FunctionOutput, History, Item, Message
 from omni_duplex.core.model import ResponseRequest, TextToSpeech
 from omni_duplex.core.outputs import Ended
-from omni_duplex.core.priority import Ticket
+from omni_duplex.core.priority import PATIENCE_S, Ticket
 from omni_duplex.core.settings import Settings
 from omni_duplex.models.cascade.chat import Chat, Piece, Question
 from omni_duplex.models.cascade.language import LanguageIdentifier, ReplyVoice
@@ -19,7 +21,25 @@ from omni_duplex.runtime.input_pipeline import InputConfig
 logger = logging.getLogger(__name__)
 
 _PREPARE_DELAY_S = 0.1  # of several updates in a row, only the last is prefilled
+_GUESS_KEPT_S = 1  # it holds the context and a voice's slot, so it does not wait out a long pause
+_GUESS_COST_S = 0.25  # of the session's tickets, since most speech has several pauses
 _READ_CHARACTERS = 1000  # at a time, so that a long text does not hold the event loop
+
+
+class _Guess(NamedTuple):
+    """An answer begun in a pause, which is the turn's own if the pause ends the turn."""
+
+    question: Question
+    reply: Reply
+    outcome: asyncio.Task[Ended | Exception]
+    expiry: asyncio.TimerHandle
+
+    def answers(self, question: Question) -> bool:
+        (*guessed_before, guessed), asked = self.question.items, question.items[-1:]
+        words = [(each.role, each.text) for each in (guessed, *asked) if isinstance(each, Message)]
+        is_same_turn = len(words) == 2 and words[0] == words[1]
+        is_same_past = tuple(guessed_before) == question.items[:-1]
+        return is_same_turn and is_same_past and question.settings == self.question.settings
 
 
 class CascadeConversation(BaseConversation):
@@ -41,6 +61,13 @@ class CascadeConversation(BaseConversation):
         self._in_band_id: str | None = None  # the latest, which may be over
         self._preparing: asyncio.Task[None] | None = None
         self._items: tuple[Item, ...] = ()  # the conversation, as far as it is known here
+        self._history = History()
+        self._guess: _Guess | None = None
+
+    def follow(self, history: History) -> None:
+        self._history = history
+        if self._chat.is_local:
+            self.input.on_pause = self._guess_answer
 
     async def start(self) -> None:
         await super().start()
@@ -64,12 +91,24 @@ class CascadeConversation(BaseConversation):
 
     async def generate(self, request: ResponseRequest, ticket: Ticket) -> Ended:
         if request.to_read:
-            reply = self._reply(request, request.items, ticket)
+            self._drop_guess()
+            reply = self._reply(request.settings, request.items, ticket)
+            reply.claim(request.response_id, ticket)
             return await reply.deliver(_pieces_of(request.to_read.text), is_generated=False)
         if not (question := await self._question(request)):
             return Ended(request.response_id)
-        reply = self._reply(request, question.items, ticket)
-        ended = await reply.deliver(self._chat.answer(question, reply.next_ticket))
+        guess = self._guess
+        if guess and not (request.out_of_band or guess.outcome.done()) and guess.answers(question):
+            self._guess, reply = None, guess.reply
+            guess.expiry.cancel()
+            reply.claim(request.response_id, ticket)
+            if isinstance(ended := await guess.outcome, Exception):
+                raise ended
+        else:
+            self._drop_guess()
+            reply = self._reply(request.settings, question.items, ticket)
+            reply.claim(request.response_id, ticket)
+            ended = await reply.deliver(self._chat.answer(question, reply.next_ticket))
         if not request.out_of_band:
             self._items = (*question.items, Message(request.response_id, "assistant", reply.text))
             self._prepare()
@@ -78,6 +117,7 @@ class CascadeConversation(BaseConversation):
     async def close(self) -> None:
         on_close, self._on_close = self._on_close, None
         self._preparing = None  # its traceback leads back here, and a cycle would stay in memory
+        self._drop_guess()
         try:
             await super().close()
         finally:
@@ -85,13 +125,39 @@ class CascadeConversation(BaseConversation):
                 on_close()
                 await self._chat.close()
 
-    def _reply(self, request: ResponseRequest, items: Sequence[Item], ticket: Ticket) -> Reply:
-        voice, reply_voice = request.settings.voice, None
+    def _guess_answer(self, words: str | None) -> None:
+        self._drop_guess()
+        settings, detection = self.settings, self.settings.turn_detection
+        is_busy = self._responses or settings.opening or settings.duplex.model_decides
+        if is_busy or not (words and detection and detection.create_response):
+            return
+        if self._preparing:
+            self._preparing.cancel()
+        question = Question(settings, (*self._history.snapshot(), Message("", "user", words, True)))
+        # Work that somebody already waits for goes first.
+        ticket = replace(self.tickets.issue(_GUESS_COST_S), lead_s=PATIENCE_S)
+        reply = self._reply(settings, question.items, ticket)
+
+        async def answer() -> Ended | Exception:
+            try:
+                return await reply.deliver(self._chat.answer(question, reply.next_ticket))
+            except Exception as error:  # it fails only the response that claims it
+                return error
+
+        expiry = asyncio.get_running_loop().call_later(_GUESS_KEPT_S, self._drop_guess)
+        self._guess = _Guess(question, reply, self.tasks.spawn(answer()), expiry)
+
+    def _drop_guess(self) -> None:
+        if self._guess:
+            self._guess.outcome.cancel()
+            self._guess.expiry.cancel()
+        self._guess = None
+
+    def _reply(self, settings: Settings, items: Sequence[Item], ticket: Ticket) -> Reply:
+        voice, reply_voice = settings.voice, None
         if self._identifier and (voice.alias or not voice.name):
             reply_voice = ReplyVoice(self._identifier, voice, items)
-        return Reply(
-            request.response_id, request.settings, self._tts, self.outputs, ticket, reply_voice
-        )
+        return Reply(settings, self._tts, self.outputs, ticket, reply_voice)
 
     async def _question(self, request: ResponseRequest) -> Question | None:
         """None when the turn to answer was only noise."""

@@ -71,6 +71,8 @@ class LocalChatModel:
 
 
 class LocalChat:
+    is_local = True
+
     def __init__(self, model: LocalChatModel) -> None:
         self._model = model
         self._template = model.template

@@ -187,6 +187,8 @@ class _BadRequest(ResponseFailed):
 
 
 class RemoteChat:
+    is_local = False
+
     def __init__(self, model: RemoteChatModel) -> None:
         self._model = model
         self._window = Window(_estimate_tokens, model.max_context, model.calls_tools)

@@ -41,11 +41,11 @@ class Reply:
 
     The client is taken to play audio as it arrives. That gives the moment at which it runs dry,
     which sets both the chat model's deadline and the size of the next phrase.
+    It may begin before it has a response, and then stops at its first output until `claim`.
     """
 
     def __init__(
         self,
-        response_id: str,
         settings: Settings,
         tts: TextToSpeech,
         outputs: OutputQueue,
@@ -53,12 +53,14 @@ class Reply:
         voice: ReplyVoice | None,  # None keeps to the voice of the settings
     ) -> None:
         self.text = ""
-        self._id = response_id
+        self._id = ""
+        self._is_claimed = asyncio.Event()
+        self._has_token = False
         self._settings = settings
         self._tts = tts
         self._voice = voice
         self._outputs = outputs
-        self._ticket = ticket.until(time.monotonic())  # the first audio cannot come too soon
+        self._ticket = ticket
         self._phrases = Phrases()
         self._blocks = Blocks()
         self._left_out = ""
@@ -66,6 +68,13 @@ class Reply:
         self._piece_count = 0
         self._playback: PlaybackClock | None = None  # None until there is audio
         self._refusal: Refused | None = None
+
+    def claim(self, response_id: str, ticket: Ticket) -> None:
+        self._id = response_id
+        self._ticket = ticket.until(time.monotonic())  # the first audio cannot come too soon
+        self._is_claimed.set()
+        if self._has_token:
+            self._outputs.put_nowait(FirstToken(response_id))
 
     def next_ticket(self) -> Ticket:
         if not self._settings.speaks:
@@ -77,18 +86,21 @@ class Reply:
     async def deliver(
         self, pieces: AsyncGenerator[Piece, None], is_generated: bool = True
     ) -> Ended:
-        finish, awaits_token = Finish(), is_generated
+        finish = Finish()
         async with aclosing(pieces):
             async for piece in pieces:
-                if awaits_token and not isinstance(piece, Finish):
-                    awaits_token = False
-                    await self._outputs.put(FirstToken(self._id))
+                if is_generated and not (self._has_token or isinstance(piece, Finish)):
+                    self._has_token = True
+                    if self._id:
+                        await self._outputs.put(FirstToken(self._id))
                 match piece:
                     case str():
                         await self._write(piece)
                     case CallPiece(call_id, name, delta):
                         await self._speak_phrases(is_complete=True)
-                        await self._outputs.put(CallArguments(self._id, call_id, name, delta))
+                        await self._outputs.put(
+                            CallArguments(await self._claimed_id(), call_id, name, delta)
+                        )
                     case Finish():
                         finish = piece
         await self._speak_phrases(is_complete=True)
@@ -96,8 +108,17 @@ class Reply:
             raise self._refusal
         ending = Ending.MAX_OUTPUT_TOKENS if finish.cut_short else Ending.COMPLETED
         return Ended(
-            self._id, ending, None, finish.input_tokens, finish.output_tokens, self._left_out
+            await self._claimed_id(),
+            ending,
+            None,
+            finish.input_tokens,
+            finish.output_tokens,
+            self._left_out,
         )
+
+    async def _claimed_id(self) -> str:
+        await self._is_claimed.wait()
+        return self._id
 
     async def _write(self, text: str) -> None:
         self.text += text
@@ -107,7 +128,7 @@ class Reply:
             self._phrases.feed(text)
             await self._speak_phrases(is_complete=False)
         else:
-            await self._outputs.put(Text(self._id, text))
+            await self._outputs.put(Text(await self._claimed_id(), text))
 
     async def _speak_phrases(self, is_complete: bool) -> None:
         while phrase := self._next_phrase(is_complete):
@@ -133,7 +154,7 @@ class Reply:
         to_read = self._blocks.outside(phrase)
         if not has_sound(to_read):
             self._note_left_out(pictures(to_read))
-            await self._outputs.put(Text(self._id, phrase))
+            await self._outputs.put(Text(await self._claimed_id(), phrase))
             return
         voice = self._voice.for_phrase(to_read) if self._voice else settings.voice
         request = SpeechRequest(ReadAloud(to_read + mark), voice, settings.sampling)
@@ -144,7 +165,7 @@ class Reply:
                     if chunk.words and untold:  # they come with the first audio that speaks them
                         spans = _spans_of_words(untold, chunk.words, sent_samples)
                         text = "".join(span.text for span in spans)
-                        await self._outputs.put(Text(self._id, text, spans=spans))
+                        await self._outputs.put(Text(await self._claimed_id(), text, spans=spans))
                         untold = untold[len(text) :]
                     if len(chunk.samples):
                         await self._play(chunk.samples)
@@ -158,13 +179,13 @@ class Reply:
             logger.warning("Response %s: a phrase reached its length budget", self._id)
         if untold:  # all of it, from a voice that does not time its words
             span = Span(untold, -sent_samples if untold == phrase else 0, 0)
-            await self._outputs.put(Text(self._id, untold, spans=(span,)))
+            await self._outputs.put(Text(await self._claimed_id(), untold, spans=(span,)))
 
     def _note_left_out(self, text: str) -> None:
         self._left_out = f"{self._left_out} {text}".strip()[:MAX_LEFT_OUT_CHARACTERS]
 
     async def _play(self, samples: Samples) -> None:
-        await self._outputs.put(Audio(self._id, samples))
+        await self._outputs.put(Audio(await self._claimed_id(), samples))
         self._playback = self._playback or PlaybackClock()
         self._playback.add(len(samples) / OUTPUT_RATE_HZ)
         if (max_lead_s := self._settings.max_lead_s) is not None:

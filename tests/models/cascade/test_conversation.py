@@ -26,6 +26,9 @@ from omni_duplex.core.settings import (
 )
 from omni_duplex.engine.decoder_stage import DecoderStage
 from omni_duplex.models import load_model, piper
+from omni_duplex.models.cascade import conversation as cascade_conversation
+from omni_duplex.models.cascade.local_chat import LocalChat
+from omni_duplex.models.cascade.prompt import Window
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.models.whisper import RATE_HZ as RATE
 from omni_duplex.models.whisper.decoding import GreedyDecoder
@@ -118,6 +121,77 @@ def transcribed(monkeypatch):
 
     monkeypatch.setattr(GreedyDecoder, "decode", spy)
     return clips
+
+
+@pytest.fixture
+def answered(monkeypatch):
+    """The last item of each question to the chat model. No guess expires."""
+    shared_cascade()
+    texts, answer = [], LocalChat.answer
+
+    def spy(chat, question, next_ticket):
+        texts.append(question.items[-1].text)
+        return answer(chat, question, next_ticket)
+
+    monkeypatch.setattr(LocalChat, "answer", spy)
+    monkeypatch.setattr(cascade_conversation, "_GUESS_KEPT_S", 600)
+    return texts
+
+
+async def pause_after(talk, text):
+    """Until the answer that the pause began has its first token."""
+    talk.hear(speech(text, RATE, pause_s=0.25))
+    await talk.settle()
+    async with asyncio.timeout(120):
+        while not ((guess := talk.conversation._guess) and guess.reply.text):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+    assert not talk.conversation.outputs._outputs and not talk.of(events.ResponseCreated)
+    return guess
+
+
+@pytest.mark.parametrize("speaks", [False, True])
+async def test_the_answer_begun_in_the_closing_pause_is_the_turns_own(answered, speaks):
+    async with talking(speaks=speaks) as talk:
+        await pause_after(talk, QUESTION)
+        talk.hear(silence(RATE))
+        assert "Paris" in await talk.answer()
+        assert bool(talk.of(events.AudioDelta)) == speaks
+    assert answered == [QUESTION]
+
+
+@pytest.mark.parametrize("change", ["speech", "item", "settings", "clear", "time"])
+async def test_it_is_thrown_away_when_it_no_longer_fits(answered, change):
+    async with talking() as talk:
+        guess = await pause_after(talk, "What is the capital?")
+        match change:
+            case "speech":
+                talk.hear(speech("Of Italy, I mean.", RATE))
+                await talk.settle()
+            case "item":
+                talk.session.create_item(Message("place", "user", "I am in Italy."))
+            case "settings":
+                talk.session.configure(replace(BASE, max_output_tokens=9))
+            case "clear":
+                talk.session.clear_audio()
+                talk.hear(speech(QUESTION, RATE))
+            case "time":
+                guess.expiry._run()
+        talk.hear(silence(RATE))
+        assert await talk.answer()
+        assert guess.outcome.cancelled() and len(talk.of(events.ResponseCreated)) == 1
+        assert len(answered) > 1 and answered[-1] == talk.of(events.InputTranscribed)[-1].transcript
+
+
+async def test_a_guess_that_fails_leaves_the_turn_its_answer(answered, monkeypatch):
+    async with talking() as talk:
+        with monkeypatch.context() as patch:
+            patch.setattr(Window, "fit", lambda *_: 1 / 0)
+            talk.hear(speech(QUESTION, RATE, pause_s=0.25))
+            while not (guess := talk.conversation._guess):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            assert isinstance(await guess.outcome, ZeroDivisionError)
+        talk.hear(silence(RATE))
+        assert "Paris" in await talk.answer()
 
 
 async def test_a_turn_feeds_the_model_only_what_is_new(fed):
