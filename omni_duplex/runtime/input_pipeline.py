@@ -6,6 +6,7 @@ boundaries as positions, and commits by position: the audio itself stays here.
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -336,6 +337,8 @@ class InputPipeline:
         model, settings = self.config.speech_to_text, self.settings
         assert model is not None
         ticket = self._tickets.issue() if is_urgent else Ticket.issue(Priority.BACKGROUND)
+        if self._makes_drafts:  # an answer waits for it, and goes before speech that is in hand
+            ticket = ticket.until(time.monotonic())
         try:
             if model.rate_hz != self._rate_hz:
                 samples = await asyncio.to_thread(resample, samples, self._rate_hz, model.rate_hz)

@@ -108,7 +108,9 @@ class Transcriber:
 
         async def decode(window: list[Segment]) -> list[Recognition]:
             async with share.take() as slot:
-                due = ticket.until(time.monotonic() + patience_s)
+                due_s = time.monotonic() + patience_s
+                is_awaited = is_turn and ticket.priority is Priority.SESSION
+                due = ticket.until(min(due_s, ticket.deadline_s) if is_awaited else due_s)
                 return await self._decode_window(window, task, slot, due)
 
         windows = segments.pack_windows(segments.cut_segments(samples, speech))

@@ -1,6 +1,7 @@
 """The real cascade under core's Session, without a socket."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -192,6 +193,21 @@ async def test_a_guess_that_fails_leaves_the_turn_its_answer(answered, monkeypat
             assert isinstance(await guess.outcome, ZeroDivisionError)
         talk.hear(silence(RATE))
         assert "Paris" in await talk.answer()
+
+
+async def test_a_committed_turn_is_due_to_be_transcribed_at_once(monkeypatch):
+    is_due, decode = [], GreedyDecoder.decode
+
+    def spy(decoder, *arguments):
+        is_due.append(arguments[-1].deadline_s <= time.monotonic())
+        return decode(decoder, *arguments)
+
+    monkeypatch.setattr(GreedyDecoder, "decode", spy)
+    async with talking(turn_detection=None) as talk:
+        talk.hear(speech(QUESTION, RATE))
+        talk.session.commit_audio()
+        await talk.next(events.InputTranscribed)
+    assert is_due == [True]
 
 
 async def test_a_turn_feeds_the_model_only_what_is_new(fed):
