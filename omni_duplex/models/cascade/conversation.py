@@ -157,7 +157,7 @@ class CascadeConversation(BaseConversation):
         voice, reply_voice = settings.voice, None
         if self._identifier and (voice.alias or not voice.name):
             reply_voice = ReplyVoice(self._identifier, voice, items)
-        return Reply(settings, self._tts, self.outputs, ticket, reply_voice)
+        return Reply(settings, self._tts, self.outputs, ticket, reply_voice, self._chat.is_local)
 
     async def _question(self, request: ResponseRequest) -> Question | None:
         """None when the turn to answer was only noise."""

@@ -30,6 +30,8 @@ CLAUSE_LEAD_S = 1.5
 WORDS_LEAD_S = 0.6
 # The first clause is not waited for longer than this, once it has some words.
 FIRST_CLAUSE_PATIENCE_S = 0.3
+# A model on the engine that is this fast is not waited for that long, once the listener waits too.
+FAST_PIECE_S = FAST_PATIENCE_S = 0.025
 FIRST_PHRASE_WORDS, LATER_PHRASE_WORDS = 4, 2
 # A model slower than this cannot write its next words while a mere "Well," plays.
 SLOW_PIECE_S = 0.05
@@ -51,6 +53,7 @@ class Reply:
         outputs: OutputQueue,
         ticket: Ticket,
         voice: ReplyVoice | None,  # None keeps to the voice of the settings
+        is_local: bool,  # its chat model
     ) -> None:
         self.text = ""
         self._id = ""
@@ -59,6 +62,7 @@ class Reply:
         self._settings = settings
         self._tts = tts
         self._voice = voice
+        self._is_local = is_local
         self._outputs = outputs
         self._ticket = ticket
         self._phrases = Phrases()
@@ -143,7 +147,9 @@ class Reply:
             is_short = len(self.text.split(maxsplit=FIRST_PHRASE_WORDS)) <= FIRST_PHRASE_WORDS
             if is_slow and is_short and not is_complete:
                 return ""
-            haste = Haste.WORDS if waited_s > FIRST_CLAUSE_PATIENCE_S else Haste.CLAUSE
+            hurries = self._is_local and self._id and waited_s < FAST_PIECE_S * self._piece_count
+            patience_s = FAST_PATIENCE_S if hurries else FIRST_CLAUSE_PATIENCE_S
+            haste = Haste.WORDS if waited_s > patience_s else Haste.CLAUSE
             return self._phrases.take(haste, FIRST_PHRASE_WORDS, is_complete)
         lead_s = self._playback.left_s
         haste = Haste(sum(lead_s < bound_s for bound_s in (CLAUSE_LEAD_S, WORDS_LEAD_S)))
