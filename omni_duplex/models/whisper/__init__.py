@@ -48,8 +48,9 @@ class WhisperFamily(Family):
         checkpoint = load_checkpoint(self.fetch(options), platform, dummy=dummy)
         fraction = options.memory_fraction or platform.cache_memory_fraction
         fraction = _PART_MEMORY_FRACTION if only else fraction
-        slots = Slots(checkpoint.network, fraction, options.max_sessions)
+        is_alone = not only and platform.uses_graphs  # on a card, with no answers to hold up
+        slots = Slots(checkpoint.network, fraction, options.max_sessions, is_alone)
         script_rate = own.dummy_tokens_per_s if dummy else None
-        decoder = GreedyDecoder(checkpoint, scheduler, slots, script_rate)
+        decoder = GreedyDecoder(checkpoint, scheduler, slots, script_rate, is_alone)
         transcriber = Transcriber(checkpoint.tokens, decoder, slots, resources.detector)
         return Facets(speech_to_text=transcriber)

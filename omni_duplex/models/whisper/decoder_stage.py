@@ -21,7 +21,7 @@ from omni_duplex.models.whisper.config import AUDIO_POSITIONS
 from omni_duplex.models.whisper.slots import Slot, Slots
 from omni_duplex.platforms.operands import AttentionPlan
 
-_PREFILL_ROW_BUCKETS = (2, 8, 32, 48)
+_PREFILL_ROW_BUCKETS = (2, 8, 32, 64)
 _TOKEN_BUCKETS = (16, 64, 128, 256)
 _RUN_STEPS = 8
 

@@ -43,13 +43,14 @@ class GreedyDecoder:
         scheduler: Scheduler,
         slots: Slots,
         scripted_tokens_per_s: float | None = None,
+        is_alone: bool = False,
     ) -> None:
         self._network, self._tokens = checkpoint
         self._scheduler = scheduler
         self._pool = slots.pool
         self._scripted_tokens_per_s = scripted_tokens_per_s
         self._script = self._tokens.encode(SCRIPT)
-        self._encoder = EncoderStage(self._network, slots.pool)
+        self._encoder = EncoderStage(self._network, slots.pool, is_alone)
         self._decoder = DecoderStage(checkpoint, slots)
         scheduler.call_now(self._encoder.warm_up)
         scheduler.call_now(self._decoder.warm_up)

@@ -47,12 +47,19 @@ class Share:
 class Slots:
     """Background work is throttled and holds a slot for long, as does a recording."""
 
-    def __init__(self, network: Network, memory_fraction: float, max_sessions: int | None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        memory_fraction: float,
+        max_sessions: int | None,
+        is_alone: bool = False,
+    ) -> None:
         platform, lengths = network.platform, (AUDIO_POSITIONS, network.config.text_positions)
         slot_tokens = sum(round_to_pages(each, platform.page_size) for each in lengths)
         slot_bytes = slot_tokens * network.cache_shape.token_bytes
         rows = max(platform.max_batch_tokens // _TOKENS_PER_ROW, 2)
-        wished = min(max_sessions or _MOST_SESSION_SLOTS, _MOST_SESSION_SLOTS), rows // 2, rows
+        sessions = min(max_sessions or _MOST_SESSION_SLOTS, _MOST_SESSION_SLOTS)
+        wished = sessions, rows // 2, 2 * rows if is_alone else rows
         free_bytes = platform.free_memory_bytes()
         scale = min(free_bytes * memory_fraction / (sum(wished) * slot_bytes), 1)
         counts = [max(int(each * scale), 1) for each in wished]
