@@ -179,7 +179,6 @@ class VadStream:
     """
 
     def __init__(self, detector: VoiceDetector, rate_hz: int = RATE_HZ) -> None:
-        detector.streams.add(self)
         self._detector = detector
         self._rate_hz = rate_hz
         self._resampler = Resampler(rate_hz, RATE_HZ)
@@ -249,6 +248,7 @@ class VadStream:
         self._unread = unread[frame_count * FRAME_SAMPLES :]
         if not frame_count:
             return []
+        self._detector.streams.add(self)
         probabilities, self._state = await self._detector.rate(
             frames := _frames_of(unread), self._state
         )
