@@ -25,6 +25,7 @@ SPEECH = ROOT / "omni_duplex/bench/data/speech.flac"
 @dataclass(frozen=True)
 class Launched:
     url: str
+    http: httpx.Client
     process: psutil.Process
     log: Path
     start_up_s: float
@@ -53,11 +54,16 @@ class Launched:
         usage["busiest_threads_cores"] = [round(s / took_s, 2) for _, s in threads_s.most_common(4)]
         usage["peak_memory_gb"] = round(now["device_memory_peak_bytes", None] / 1e9, 1)
 
+    def rows(self, *stages: str) -> list[int]:
+        """How many each stage has run since the start."""
+        metrics = self._metrics()
+        return [int(metrics["batch_size_sum", stage]) for stage in stages]
+
     def _threads_s(self) -> Counter[int]:
         return Counter({t.id: t.user_time + t.system_time for t in self.process.threads()})
 
     def _metrics(self) -> Counter[tuple[str, str | None]]:
-        text = httpx.get(f"{self.url}/metrics", trust_env=False, timeout=30).text
+        text = self.http.get("/metrics").text
         return Counter(
             {
                 (each.name.removeprefix("omni_duplex_"), each.labels.get("stage")): each.value
@@ -82,7 +88,10 @@ def launch(words: Sequence[object], log: Path) -> Iterator[Launched]:
                 time.sleep(0.1)
             start_up_s = round(time.monotonic() - began_s, 1)
             print(f"{serving[0]}, after {start_up_s} s", flush=True)
-            yield Launched(serving[1], psutil.Process(process.pid), log, start_up_s)
+            with httpx.Client(
+                base_url=serving[1], trust_env=False, timeout=30, headers={"Connection": "close"}
+            ) as http:
+                yield Launched(serving[1], http, psutil.Process(process.pid), log, start_up_s)
         finally:
             process.kill()
 

@@ -11,17 +11,19 @@ import asyncio
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
 import numpy as np
-from launch import FIXTURES, SPEECH, describe_usage, launch
+from launch import FIXTURES, SPEECH, Launched, describe_usage, launch
 
 from omni_duplex.bench.clips import CLIP_RATE_HZ, read_clip, wav_file
-from omni_duplex.bench.results import Result, new_result, recorded, write_result
+from omni_duplex.bench.results import MS, Result, new_result, recorded, write_result
 from omni_duplex.bench.target import Target
 
 MIN_SPEED_UP = 3
+TRACE_STEP_S = 0.1
 
 
 async def upload(url: str, wavs: list[bytes], concurrency: int) -> Result:
@@ -37,6 +39,20 @@ async def upload(url: str, wavs: list[bytes], concurrency: int) -> Result:
         took_s = time.monotonic() - began_s
     text = " ".join(reply.raise_for_status().json()["text"] for reply in replies)
     return {"seconds": took_s, "tokens": len(re.findall(r"\w+|\?", text))}
+
+
+def trace(server: Launched, wavs: list[bytes], concurrency: int) -> list[tuple[int, int, int]]:
+    """Milliseconds, and the rows that each stage has run by then. Asking slows the server."""
+    stages, points = ("whisper_encoder", "whisper_decoder"), []
+    before, began_s = server.rows(*stages), time.monotonic()
+    with ThreadPoolExecutor(1) as thread:
+        uploading = thread.submit(asyncio.run, upload(server.url, wavs, concurrency))
+        while not uploading.done():
+            wait([uploading], TRACE_STEP_S)
+            rows = np.subtract(server.rows(*stages), before).tolist()
+            points.append((round(MS * (time.monotonic() - began_s)), *rows))
+        uploading.result()
+    return points
 
 
 def main() -> int:
@@ -59,7 +75,8 @@ def main() -> int:
     result = new_result("whisper-files", recorded({"stt": given.model}), flags=flags, server=[])
     result |= {"files": given.files, "file_s": given.file_s}
     with launch([given.model, *flags], given.output.with_suffix(".log")) as server:
-        asyncio.run(upload(server.url, [wav_file(speech, CLIP_RATE_HZ)], 1))
+        result["warm_up"] = trace(server, wavs, given.concurrency)
+        print("warm-up (ms, windows encoded, decoder rows):", *result["warm_up"])
         for _ in range(given.repeats):
             with server.watching() as usage:
                 run = asyncio.run(upload(server.url, wavs, given.concurrency))

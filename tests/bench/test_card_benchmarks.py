@@ -36,5 +36,6 @@ def test_the_server_and_the_pipeline_write_as_many_tokens(tmp_path):
     load = "--files", 2, "--file-s", 60, "--repeats", 1, "--batch-sizes", 3
     result = run("whisper_files.py", tmp_path, "--model", tiny_parts(tmp_path)["stt"], *load)
     ((server,), (pipeline,)) = result["server"], result["pipeline"]
+    assert result["warm_up"][-1][2] > 480
     assert pipeline["decoder_steps"] == 4 * 121
     assert 480 <= server["tokens"] <= 486  # each window's count is rounded up
