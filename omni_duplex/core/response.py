@@ -84,7 +84,10 @@ class OpenResponse:
         if isinstance(self.item, Message):
             return self.item
         speaks = self.response.settings.speaks
-        message = Message(new_id("item"), "assistant", "", speaks, "in_progress")
+        item_id = f"item_{self.response.id}"  # as vllm-omni's clients guess it
+        if self._finished or item_id in self._history:
+            item_id = new_id("item")
+        message = Message(item_id, "assistant", "", speaks, "in_progress")
         told += self._open(message)
         return message
 

@@ -36,6 +36,7 @@ class ServedModel(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "omni-duplex"
+    root: str  # where `vllm bench serve` looks for a tokenizer
     capabilities: Capabilities
 
 
@@ -71,7 +72,9 @@ def create_app(
 def _status_router(service: Service) -> APIRouter:
     router = APIRouter()
     model = service.model
-    entry = ServedModel(id=model.name, created=int(time.time()), capabilities=model.capabilities)
+    entry = ServedModel(
+        id=model.name, root=model.name, created=int(time.time()), capabilities=model.capabilities
+    )
 
     @router.get(
         "/health",

@@ -1,7 +1,7 @@
 """ASGI middleware in front of every `/v1` route: who may call, and how much they may ask."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -42,8 +42,9 @@ class Guards:
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)
         try:
-            with self._service.admit("HTTP request"), suppress(_StoppedReading):
-                await self._app(scope, self._bounded(scope, receive), self._timed(send))
+            with self._service.in_use(), ExitStack() as slot, suppress(_StoppedReading):
+                slot.enter_context(self._service.admit("HTTP request"))
+                await self._app(scope, self._bounded(scope, receive), self._timed(send, slot))
         except Exhausted as refusal:
             await self._refuse(refusal, scope, receive, send)
         return None
@@ -79,7 +80,7 @@ class Guards:
 
         return bounded
 
-    def _timed(self, send: Send) -> Send:
+    def _timed(self, send: Send, slot: ExitStack) -> Send:
         async def timed(message: Message) -> None:
             try:
                 async with asyncio.timeout(self._service.limits.send_timeout_s):
@@ -87,6 +88,8 @@ class Guards:
             except TimeoutError:
                 self._service.metrics.refusals.labels("slow_reader").inc()
                 raise _StoppedReading from None
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                slot.close()  # the client's next request may come before the handler has returned
 
         return timed
 

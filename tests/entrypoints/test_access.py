@@ -44,6 +44,7 @@ async def test_the_sdk_gets_in_with_the_key(served):
         (entry,) = sdk.models.list().data
         assert sdk.models.retrieve(entry.id) == entry
     assert (entry.id, entry.capabilities["sees_frames"]) == ("scripted", True)
+    assert entry.root == entry.id
     async with sdk_client(served, api_key=KEY) as client:
         assert client.log[0]["type"] == "session.created"
 

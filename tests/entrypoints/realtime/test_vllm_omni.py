@@ -193,6 +193,7 @@ async def test_a_response_opens_in_vllm_omnis_order_and_marks_its_words(scripted
         "response.speak",
     ]
     assert len(of_type(events, "response.speak")) == 1
+    assert events[0]["item"]["id"] == f"item_{events[-1]['response']['id']}"
     deltas = of_type(events, "response.output_audio.delta")
     marks = [mark for delta in deltas for mark in delta["metadata"]["audio_text_marks"]]
     assert [mark["audio_end_ms"] for mark in marks] == [100, 200, 300, 400, 500]
