@@ -146,7 +146,7 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
 
     def run(self, items: Sequence[ExtendRequest]) -> Sequence[ExtendResult]:
         counts = [len(item.tokens) for item in items]
-        if max(counts) == 1:
+        if max(counts) == 1 and all(isinstance(item.tokens[0], int) for item in items):
             rows = self._graphs.pad(len(items))
             shape = BatchShape(rows, rows, 1, self._max_pages)
         else:
@@ -186,8 +186,15 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
         picks = np.zeros(_MOST_STEPS * shape.rows, np.int32)
         picks[: len(places)] = places
         tokens = [token for item in items for token in item.tokens]
+        if shape.max_queries == 1 and all(isinstance(token, int) for token in tokens):
+            # The device idles until this launch, so the graph itself looks the tokens up.
+            ids = np.array([*tokens, *[0] * (shape.tokens - len(tokens))], np.int32)
+            return self._graphs.run(self._step, ids, metadata, picks)
         embeddings = look_up(self._platform, self.vocabulary.table, tokens, shape.tokens)
         return self._graphs.run(self._forward, embeddings, metadata, picks)
+
+    def _step(self, ids: Tensor, plan: AttentionPlan, picks: Tensor) -> Sequence[Tensor]:
+        return self._forward(self.vocabulary.table.index_select(0, ids), plan, picks)
 
     def _forward(self, embeddings: Tensor, plan: AttentionPlan, picks: Tensor) -> Sequence[Tensor]:
         hidden = self.decoder(embeddings, self.pool.layers, plan)

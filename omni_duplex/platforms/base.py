@@ -18,12 +18,14 @@ from torch.nn import functional
 from omni_duplex.platforms.fp8 import FP8, Fp8Rows, Fp8Use, to_fp8
 from omni_duplex.platforms.operands import (
     AttentionPlan,
+    Convolution,
     Graph,
     HeadNorm,
     LayerCache,
     Linear,
     Rotation,
     Sampling,
+    Snake,
 )
 
 
@@ -151,6 +153,27 @@ class Platform(ABC):
         total = gated if residual is None else gated + residual
         return functional.layer_norm(total, weight.shape, weight, bias, epsilon), total
 
+    def normed_linear(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        epsilon: float,
+        linear: Linear,
+        *,
+        is_gated: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """`add_rms_norm` of [T, C] with its first result through `linear`, and then `swiglu`."""
+        normed, total = self.add_rms_norm(x, residual, weight, epsilon)
+        return self.swiglu(linear(normed)) if is_gated else linear(normed), total
+
+    def gelu_linear(self, x: Tensor, linear: Linear) -> Tensor:
+        """`linear`, then GELU in its tanh form."""
+        return functional.gelu(linear(x), approximate="tanh")
+
+    def layer_norm_mish(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.mish(self.add_layer_norm(x, None, weight, bias, epsilon)[0])
+
     def swiglu(self, x: Tensor) -> Tensor:
         """[T, 2C] -> [T, C]: SiLU of the first half times the second."""
         gate, up = x.chunk(2, dim=-1)
@@ -162,6 +185,31 @@ class Platform(ABC):
         activated = wide + torch.sin(wide * alpha).square() / (alpha + 1e-9)
         valid = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
         return torch.where(valid[..., None], activated, 0).to(x.dtype)
+
+    def snake_beta(self, x: Tensor, alpha: Tensor, gain: Tensor) -> Tensor:
+        """x + gain sin²(alpha x) for `x` [B, T, C]."""
+        return torch.addcmul(x, (x * alpha).sin_().square_(), gain)
+
+    def convolve(
+        self,
+        x: Tensor,
+        layer: Convolution,
+        residual: Tensor | None = None,
+        snake: Snake | None = None,
+    ) -> Tensor:
+        """[B, T, C] -> [B, T', outputs], plus `residual`, and then through `snake`."""
+        # As an image of one line, so that the channels can stay last in memory.
+        image, geometry = x[:, None].permute(0, 3, 1, 2), ((0, layer.padding), (1, layer.dilation))
+        y = functional.conv2d(image, layer.weight, layer.bias, 1, *geometry).permute(0, 2, 3, 1)[
+            :, 0
+        ]
+        y = y if residual is None else residual + y
+        if snake is None:
+            return y
+        if snake.gain is not None:
+            return self.snake_beta(y, snake.alpha, snake.gain)
+        assert snake.lengths is not None
+        return self.snake(y, snake.alpha, snake.lengths)
 
     def causal_windows(self, x: Tensor, tail: Tensor, lengths: Tensor, new_tail: Tensor) -> Tensor:
         """Lay out a streaming causal convolution as a matrix product.

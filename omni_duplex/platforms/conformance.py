@@ -22,12 +22,14 @@ from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.fp8 import FP8, FP8_MAX, Fp8Rows
 from omni_duplex.platforms.operands import (
     AttentionPlan,
+    Convolution,
     HeadNorm,
     HostLengths,
     LayerCache,
     Penalty,
     Rotation,
     Sampling,
+    Snake,
 )
 
 __all__ = ["CHECKS", "FP8_CHECKS"]
@@ -91,6 +93,8 @@ def _norms(ops: Platform) -> None:
     for width in (576, 4096):
         x, residual = _random(ops, 2, 5, width)
         weight, bias, gate = _random(ops, 3, width)
+        y = _normalized(_exact(x), weight, bias, 0.1)
+        _expect(ops.layer_norm_mish(x, weight, bias, 0.1), y * np.tanh(np.logaddexp(0, y)))
         for added in (None, residual):
             base = 0 if added is None else _exact(added)
             normed, total = ops.add_rms_norm(x, added, weight, 0.1)
@@ -103,6 +107,26 @@ def _norms(ops: Platform) -> None:
                 _expect(normed, _normalized(expected, weight, bias, 0.1))
 
 
+def _linear_layers(ops: Platform) -> None:
+    """Alone and with their neighbours, for few tokens and for more."""
+    shapes = (1, 768, 208), (5, 336, 1100), (2, 4096, 1056), (70, 512, 96), (3, 200, 40)
+    for tokens, inputs, outputs in shapes:
+        (x, residual), gain = _random(ops, 2, tokens, inputs), _random(ops, inputs)
+        weight, bias = _random(ops, outputs, inputs) / inputs**0.5, _random(ops, outputs)
+        linear, y = ops.linear(weight, bias), _exact(x) @ _exact(weight).T + _exact(bias)
+        _expect(linear(x[None]), y[None])
+        gelu = y / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3)))
+        _expect(ops.gelu_linear(x, linear), gelu)
+        for added in None, residual:
+            total = _exact(x) + (0 if added is None else _exact(added))
+            y = _normalized(total, gain, None, 0.1) @ _exact(weight).T + _exact(bias)
+            gate, up = np.split(y, 2, axis=-1)
+            for is_gated, expected in (False, y), (True, gate / (1 + np.exp(-gate)) * up):
+                results = ops.normed_linear(x, added, gain, 0.1, linear, is_gated=is_gated)
+                _expect(results[0], expected)
+                _expect(results[1], total)
+
+
 def _swiglu(ops: Platform) -> None:
     x = _random(ops, 3, 2 * 1536)
     gate, up = np.split(_exact(x), 2, axis=-1)
@@ -111,10 +135,35 @@ def _swiglu(ops: Platform) -> None:
 
 def _snake(ops: Platform) -> None:
     x, alpha, lengths = _random(ops, 3, 37, 64), _random(ops, 64).abs() + 0.2, [37, 0, 20]
-    expected = _exact(x) + np.sin(_exact(x) * _exact(alpha)) ** 2 / _exact(alpha)
+    waves, gain = np.sin(_exact(x) * _exact(alpha)) ** 2, _random(ops, 2, 64)[0]
+    _expect(ops.snake_beta(x, alpha, gain), _exact(x) + waves * _exact(gain))
+    expected = _exact(x) + waves / _exact(alpha)
     for row, length in enumerate(lengths):
         expected[row, length:] = 0
     _expect(ops.snake(x, alpha, _ints(ops, lengths)), expected)
+
+
+def _convolve(ops: Platform) -> None:
+    for rows, steps, inputs, outputs, taps, dilation, padding in (
+        (2, 150, 96, 192, 7, 9, 0),
+        (3, 21, 64, 64, 3, 5, 5),
+        (1, 9, 24, 40, 1, 1, 0),
+    ):
+        x, (bias, gain, alpha) = _random(ops, rows, steps, inputs), _random(ops, 3, outputs)
+        weight = _random(ops, outputs, inputs, 1, taps) / (inputs * taps) ** 0.5
+        weight, alpha = weight.contiguous(memory_format=ops.convolution_format), alpha.abs() + 0.2
+        layer = Convolution(weight, bias, dilation, padding)
+        padded = np.pad(_exact(x), ((0, 0), (padding, padding), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (taps - 1) * dilation + 1, 1)
+        y = np.tensordot(windows[..., ::dilation], _exact(weight)[:, :, 0], ((2, 3), (1, 2)))
+        y += _exact(bias)
+        residual, lengths = _random(ops, *y.shape), [7, y.shape[1], 0][:rows]
+        _expect(ops.convolve(x, layer, residual), y + _exact(residual))
+        waves = np.sin(y * _exact(alpha)) ** 2
+        _expect(ops.convolve(x, layer, snake=Snake(alpha, gain)), y + waves * _exact(gain))
+        is_real = (np.arange(y.shape[1]) < np.array(lengths)[:, None])[..., None]
+        masking = Snake(alpha, lengths=_ints(ops, lengths))
+        _expect(ops.convolve(x, layer, snake=masking), (y + waves / _exact(alpha)) * is_real)
 
 
 def _causal_windows(ops: Platform) -> None:
@@ -246,8 +295,9 @@ def _fp8_store(ops: Platform) -> None:
 
 def _fp8_linear(ops: Platform) -> None:
     """Outputs differ in size by more than FP8's normal range, so each needs its own scale."""
-    for tokens, inputs, outputs in (1, 576, 1536), (5, 12288, 256), (3, 200, 1000):
-        sizes = _floats(ops, [1, 1e3, 0, 0.3, 30][:tokens]).to(ops.dtype)[:, None]
+    larger = (20, 576, 1536), (40, 1024, 1280)
+    for tokens, inputs, outputs in (1, 576, 1536), (5, 12288, 256), (3, 200, 1000), *larger:
+        sizes = _floats(ops, np.resize([1, 1e3, 0, 0.3, 30], tokens)).to(ops.dtype)[:, None]
         gains = _floats(ops, np.geomspace(1e-6, 1e-1, outputs))[:, None]
         x, weight = _random(ops, tokens, inputs) * sizes, _random(ops, outputs, inputs) * gains
         rounded, bias = Fp8Rows.of(weight), _random(ops, outputs)
@@ -296,6 +346,18 @@ def _sampler_distribution(ops: Platform) -> None:
         assert (abs(seen - draws * shares) <= 4 * spread + 1).all(), f"{setting} drew {seen}"
 
 
+def _sampler_filters(ops: Platform) -> None:
+    """The lowest score that is kept, with ties and banned tokens among them."""
+    settings = [(0.9, 50, 1.0), (0.7, 20, 0.8), (1.0, 1, 1.0), (1.3, 128, 0.3), (1.0, 0, 1.0)]
+    for vocabulary in 3072, 9000:
+        scores = np.random.default_rng(vocabulary).standard_normal((5, vocabulary), np.float32) - 2
+        scores[0], scores[:, ::3] = scores[0].round(1), -np.inf
+        floor = ops.lowest_kept(_floats(ops, scores), _sampling(ops, settings, [0] * 5, 128))
+        for row, lowest, setting in zip(scores, floor.tolist(), settings, strict=True):
+            kept = row[_distribution(row.astype(np.float64), *setting) > 0]
+            assert lowest == (kept.min() if setting[1] else -np.inf), f"{setting} keeps {lowest}"
+
+
 def _sampler_penalties(ops: Platform) -> None:
     logits = np.full((3, 9000), -9.0)
     logits[:, [5, 8500, 70]] = [[4, 3, 2], [-1, -1.5, -3], [4, 3, 2]]
@@ -342,8 +404,10 @@ _THINKER, _SMOLLM, _TALKER, _FLOW = (32, 8, 128), (9, 3, 64), (12, 12, 64), (8, 
 
 CHECKS: dict[str, Callable[[Platform], None]] = {
     "norms": _norms,
+    "linear_layers": _linear_layers,
     "swiglu": _swiglu,
     "snake": _snake,
+    "convolve": _convolve,
     "causal_windows": _causal_windows,
     "store_qkv_qwen3": partial(_store_qkv, heads=_THINKER, norm_kind="rms", rotates=True),
     "store_qkv_llama": partial(_store_qkv, heads=_SMOLLM, norm_kind="none", rotates=True),
@@ -359,9 +423,11 @@ CHECKS: dict[str, Callable[[Platform], None]] = {
         _paged_attention, heads=_FLOW, counts=[6, 6], lengths=[200, 31], causal=False, page_size=1
     ),
     "paired": partial(_paired_attention, heads=(4, 2, 128), lengths=[89, 1100, 130, 1]),
+    "paired_ungrouped": partial(_paired_attention, heads=(2, 2, 128), lengths=[89, 1100, 130, 1]),
     "paired_short": partial(_paired_attention, heads=(2, 2, 64), lengths=[49, 11]),
     "dense_attention": _dense_attention,
     "sampler_distribution": _sampler_distribution,
+    "sampler_filters": _sampler_filters,
     "sampler_penalties": _sampler_penalties,
     "sampler_seeds": _sampler_seeds,
     "graph_replay": _graph_replay,
@@ -372,6 +438,13 @@ FP8_CHECKS: dict[str, Callable[[Platform], None]] = {
     "fp8_store": _fp8_store,
     **{
         f"fp8_{name}": partial(CHECKS[name], is_fp8=True)  # type: ignore[call-arg]
-        for name in ("decode", "prefill", "not_causal", "one_token_pages", "paired")
+        for name in (
+            "decode",
+            "prefill",
+            "not_causal",
+            "one_token_pages",
+            "paired",
+            "paired_ungrouped",
+        )
     },
 }

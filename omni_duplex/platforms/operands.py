@@ -64,6 +64,23 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
+class Convolution(NamedTuple):
+    """Over [B, T, C], with a stride of one."""
+
+    weight: Tensor  # [outputs, C, 1, taps], in the platform's `convolution_format`
+    bias: Tensor
+    dilation: int = 1
+    padding: int = 0  # zeros at each end
+
+
+class Snake(NamedTuple):
+    """x + gain sin²(alpha x), and zero from each row's length on."""
+
+    alpha: Tensor  # [C]
+    gain: Tensor | None = None  # 1 / alpha if there is none, and only then are there lengths
+    lengths: Tensor | None = None  # [B] int32
+
+
 class Penalty(NamedTuple):
     """Factors for chosen logits. An id may repeat in a row if its factors are the same."""
 

@@ -13,7 +13,16 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 SCRIPT = Path(__file__).with_name("triton_without_a_card.py")
 KERNELS = {
     *("add_norm", "swiglu", "snake", "causal_windows", "round_to_fp8"),
-    *("store_qkv", "paged_attention", "merge_splits", "draw"),
+    *(
+        "store_qkv",
+        "paged_attention",
+        "merge_splits",
+        "lowest_kept",
+        "draw",
+        "project",
+        "lone_attention",
+        "convolve",
+    ),
 }
 
 
@@ -31,7 +40,8 @@ def run(*arguments, **environment):
 def test_the_kernels_conform_in_tritons_interpreter():
     # The interpreter needs minutes for these two; the card runs them.
     checks = [name for name in CHECKS if name not in {"sampler_distribution", "prefill_long"}]
-    checks += ["fp8_one_token_pages"]  # it can read FP8, but loses the carry when it rounds to it
+    # It can read FP8, but loses the carry when it rounds to it.
+    checks += ["fp8_one_token_pages", "fp8_paired_ungrouped"]
     assert run("interpret", *checks, TRITON_INTERPRET="1") == checks
 
 

@@ -31,8 +31,11 @@ class Recorded(Interpreted):
         self.launches = {}
 
     def launch(self, kernel, grid, *operands, **constants):
-        variant = constants.get("CAUSAL"), constants.get("PAGE")
-        variant += (any(getattr(each, "dtype", None) == FP8 for each in operands),)
+        variant = constants.get("CAUSAL"), constants.get("PAGE"), constants.get("ACTIVATION")
+        variant += (
+            constants.get("SPLITS"),
+            any(getattr(each, "dtype", None) == FP8 for each in operands),
+        )
         self.launches.setdefault((kernel, variant), (operands, constants))
 
 
@@ -46,6 +49,7 @@ def compile_all(capability):
         options = {
             key: constants.pop(key) for key in ("num_warps", "num_stages") & constants.keys()
         }
+        constants["EARLY"] = True
         given = dict(zip(kernel.arg_names, operands, strict=False))
         constants |= {key: None for key, value in given.items() if value is None}
         signature = {
@@ -56,6 +60,11 @@ def compile_all(capability):
             (index,): [["tt.divisibility", 16]]
             for index, operand in enumerate(operands)
             if isinstance(operand, torch.Tensor)
+            or (
+                type(operand) is int
+                and not operand % 16
+                and not kernel.params[index].do_not_specialize
+            )
         }
         source = ASTSource(kernel, signature, constants, aligned)
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)

@@ -128,13 +128,15 @@ class Decoder:
         """
         ops, epsilon = self.platform, self.config.epsilon
         attend = attend or ops.paged_attention
-        rotation, residual = rotation or self._rotation(plan.positions), None
+        rotation, residual = rotation or self.rotation(plan.positions), None
         for layer, cache in zip(self._layers, caches, strict=True):
-            x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, epsilon)
-            queries = ops.store_qkv(layer.qkv(x), cache, plan, layer.head_norm, rotation)
+            x, residual = ops.normed_linear(x, residual, layer.attention_norm, epsilon, layer.qkv)
+            queries = ops.store_qkv(x, cache, plan, layer.head_norm, rotation)
             x = layer.output(attend(queries, cache, plan).flatten(1))
-            x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, epsilon)
-            x = layer.down(ops.swiglu(layer.gate_up(x)))
+            x, residual = ops.normed_linear(
+                x, residual, layer.mlp_norm, epsilon, layer.gate_up, is_gated=True
+            )
+            x = layer.down(x)
         if self._final_norm is None:
             return x if residual is None else x + residual
         return ops.add_rms_norm(x, residual, self._final_norm, epsilon)[0]
@@ -143,14 +145,14 @@ class Decoder:
         self, caches: Sequence[LayerCache], sources: Tensor, targets: Tensor, shift: Tensor
     ) -> None:
         """Move cached tokens between slots [T], re-rotating their keys by `shift` [1] positions."""
-        ops, rotation = self.platform, self._rotation(shift.expand(len(sources)))
+        ops, rotation = self.platform, self.rotation(shift.expand(len(sources)))
         for cache in caches:
             keys, values = (
                 ops.read_cache(half.flatten(0, 1), sources, self._dtype) for half in cache
             )
             ops.write_cache(ops.rotate(keys, rotation), values, cache, targets)
 
-    def _rotation(self, positions: Tensor) -> Rotation:
+    def rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None].float() * self._frequencies
         return Rotation(angles.cos(), angles.sin())
 

@@ -33,8 +33,12 @@ class CudaPlatform(TritonPlatform):
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
         super().__init__(dtype, graphs)
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self.multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        self.has_fp8 = torch.cuda.get_device_capability(self.device) >= (8, 9)
+        card = torch.cuda.get_device_properties(self.device)
+        self.multiprocessors = card.multi_processor_count
+        self.shared_memory_bytes = card.shared_memory_per_multiprocessor
+        capability = torch.cuda.get_device_capability(self.device)
+        self.has_fp8 = capability >= (8, 9)
+        self.launches_early = capability >= (9, 0)
         # float32 must mean float32, and cuDNN attention compiles anew for every image size.
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -80,8 +84,9 @@ class CudaPlatform(TritonPlatform):
         torch.cuda.synchronize(self.device)
 
     def multiply_fp8(self, rows: Fp8Rows, weight: Fp8Rows) -> Tensor:
-        if weight.values.shape[0] % 16 or weight.values.shape[1] % 16:
-            return super().multiply_fp8(rows, weight)  # which the tensor cores do not take
+        suits_tensor_cores = not any(size % 16 for size in weight.values.shape)
+        if self.tiles_for(rows.values, weight.values) or not suits_tensor_cores:
+            return super().multiply_fp8(rows, weight)
         return torch._scaled_mm(
             rows.values, weight.values.T, rows.scales, weight.scales.T, out_dtype=torch.bfloat16
         )

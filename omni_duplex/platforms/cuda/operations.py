@@ -1,50 +1,53 @@
-"""Platform operations as launches of the Triton kernels: shapes, grids and block sizes."""
+"""Norms, attention and sampling as launches of the Triton kernels: shapes, grids and blocks."""
 
 import math
-from collections.abc import Sequence
-from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.cuda.products import TritonProducts
+from omni_duplex.platforms.cuda.tiles import block, blocks
 from omni_duplex.platforms.fp8 import FP8, LEAST_SCALE, Fp8Rows
-from omni_duplex.platforms.operands import AttentionPlan, HeadNorm, LayerCache, Rotation
+from omni_duplex.platforms.operands import (
+    AttentionPlan,
+    HeadNorm,
+    LayerCache,
+    Rotation,
+    Sampling,
+)
 
 _MAX_SPLITS = 16
+_MOST_BISECTED = 4096  # scores of a row that one program holds
 _SHORTEST_SPLIT_CONTEXT = 1024  # below this, merging the shares costs more than it saves
 
 
-def _block(size: int) -> int:
-    """The smallest power of two that holds `size`."""
-    return 1 << (size - 1).bit_length()
-
-
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 def _head_sizes(head_size: int) -> dict[str, int]:
-    return {"D": head_size, "BLOCK_D": max(_block(head_size), 16)}
+    return {"D": head_size, "BLOCK_D": max(block(head_size), 16)}
 
 
-class TritonPlatform(Platform):
+class TritonPlatform(TritonProducts):
     """Touches no CUDA device, so Triton's interpreter and compiler can run it without a card."""
 
-    multiprocessors: int
-
-    def launch(self, kernel: str, grid: Sequence[int], *operands: Any, **constants: Any) -> None:
-        # Imported on use: discovery loads this module on machines that have no Triton.
-        kernels = import_module("omni_duplex.platforms.cuda.kernels")
-        getattr(kernels, kernel)[tuple(grid)](*operands, **constants)
+    def layer_norm_mish(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return self._add_norm(x, None, weight, bias, epsilon, mish=True)[0]
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        return self.add_layer_norm(x, residual, weight, None, epsilon)
+        return self._add_norm(x, residual, weight, None, epsilon)
 
     def add_layer_norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        gate: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return self._add_norm(x, residual, weight, bias, epsilon, gate)
+
+    def _add_norm(
         self,
         x: Tensor,
         residual: Tensor | None,
@@ -52,6 +55,8 @@ class TritonPlatform(Platform):
         bias: Tensor | None,
         epsilon: float,
         gate: Tensor | None = None,
+        *,
+        mish: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """One kernel does both norms: without `bias` it is RMSNorm."""
         x, channels = x.contiguous(), x.shape[-1]
@@ -63,8 +68,9 @@ class TritonPlatform(Platform):
             [x.numel() // channels],
             *(x, residual, gate, weight, bias, normed, total, epsilon),
             C=channels,
-            BLOCK=_block(channels),
-            num_warps=min(max(_block(channels) // 256, 1), 16),
+            BLOCK=block(channels),
+            MISH=mish,
+            num_warps=min(max(block(channels) // 256, 1), 16),
         )
         return normed, x if total is None else total
 
@@ -76,30 +82,38 @@ class TritonPlatform(Platform):
             [tokens],
             *(x.contiguous(), *rows, LEAST_SCALE),
             C=channels,
-            BLOCK=_block(channels),
-            num_warps=min(max(_block(channels) // 512, 1), 16),
+            BLOCK=block(channels),
+            num_warps=min(max(block(channels) // 512, 1), 16),
         )
         return rows
 
     def swiglu(self, x: Tensor) -> Tensor:
         tokens, channels = x.shape[0], x.shape[1] // 2
         output = x.new_empty(tokens, channels)
-        grid = [tokens, _blocks(channels, 1024)]
+        grid = [tokens, blocks(channels, 1024)]
         self.launch("swiglu", grid, x.contiguous(), output, C=channels, BLOCK=1024)
         return output
 
     def snake(self, x: Tensor, alpha: Tensor, lengths: Tensor) -> Tensor:
+        return self._snake(x, alpha, None, lengths)
+
+    def snake_beta(self, x: Tensor, alpha: Tensor, gain: Tensor) -> Tensor:
+        return self._snake(x, alpha, gain, None)
+
+    def _snake(
+        self, x: Tensor, alpha: Tensor, gain: Tensor | None, lengths: Tensor | None
+    ) -> Tensor:
         x = x.contiguous()
         rows, frames, channels = x.shape
         output = torch.empty_like(x)
-        block_frames = max(1024 // _block(channels), 1)
+        block_frames = max(1024 // block(channels), 1)
         self.launch(
             "snake",
-            [_blocks(frames, block_frames), rows],
-            *(x, alpha, lengths, output, frames),
+            [blocks(frames, block_frames), rows],
+            *(x, alpha, gain, lengths, output, frames),
             C=channels,
             BLOCK_T=block_frames,
-            BLOCK_C=_block(channels),
+            BLOCK_C=block(channels),
         )
         return output
 
@@ -113,7 +127,7 @@ class TritonPlatform(Platform):
             *(x.contiguous(), tail.contiguous(), lengths, windows, new_tail, frames),
             C=channels,
             REACH=reach,
-            BLOCK=_block(channels),
+            BLOCK=block(channels),
             num_warps=2,
         )
         return windows
@@ -140,9 +154,9 @@ class TritonPlatform(Platform):
             H=heads,
             G=kv_heads,
             D=head_size,
-            BLOCK_H=_block(heads),
-            BLOCK_G=_block(kv_heads),
-            BLOCK_HALF=_block(head_size // 2),
+            BLOCK_H=block(heads),
+            BLOCK_G=block(kv_heads),
+            BLOCK_HALF=block(head_size // 2),
             num_warps=4 if heads * head_size > 1024 else 1,
         )
         return queries
@@ -168,13 +182,13 @@ class TritonPlatform(Platform):
         tokens, heads, head_size = queries.shape
         _, page_size, kv_heads, _ = cache.keys.shape
         rows, table_width = plan.page_table.shape
-        group = _block(heads // kv_heads)
+        group = block(heads // kv_heads)
         is_wide = queries.dtype == torch.float32
         lines = max(16 if is_wide or plan.max_queries * group <= 16 else 64, group)
-        tiles = _blocks(plan.max_queries * group, lines)
+        tiles = blocks(plan.max_queries * group, lines)
 
         # Few rows would leave most of the card idle, so their keys are split across programs too.
-        busy_programs = kv_heads * max(rows, _blocks(tokens * group, lines))
+        busy_programs = kv_heads * max(rows, blocks(tokens * group, lines))
         most_splits = _MAX_SPLITS // 2 if is_paired else _MAX_SPLITS
         splits = min(max(2 * self.multiprocessors // busy_programs, 1), most_splits)
         if table_width * page_size <= _SHORTEST_SPLIT_CONTEXT:
@@ -185,19 +199,32 @@ class TritonPlatform(Platform):
             log_sums = shares.new_empty(tokens, heads, splits)
         else:
             shares, log_sums = queries.new_empty(tokens, heads, head_size), None
+        operands = (
+            *(queries.contiguous(), *cache, plan.query_starts, plan.kv_lengths, plan.page_table),
+            *(shares, log_sums, table_width, splits, math.log2(math.e) / math.sqrt(head_size)),
+        )
+        keys_at_once, stages = 32 if is_wide else 64 if head_size > 64 else 128, 3
+        if cache.keys.dtype == FP8 and head_size == 128:
+            if plan.max_queries * group == 1 and page_size % 32 == 0:
+                sizes = {"H": heads, "D": head_size, "PAGE": page_size, "BLOCK_N": 32, "STAGES": 5}
+                self.launch(
+                    "lone_attention", [heads, splits, rows], *operands, **sizes, num_warps=8
+                )
+                return shares, log_sums
+            if lines == 16 and not is_wide:  # to keep as many bytes in flight as 16 bits do
+                keys_at_once, stages = 128, 5
         self.launch(
             "paged_attention",
             [kv_heads, tiles * splits, rows],
-            *(queries.contiguous(), *cache, plan.query_starts, plan.kv_lengths, plan.page_table),
-            *(shares, log_sums, table_width, splits, math.log2(math.e) / math.sqrt(head_size)),
+            *operands,
             H=heads,
             G=kv_heads,
             PAGE=page_size,
             CAUSAL=plan.causal and plan.max_queries > 1,
             BLOCK_GROUP=group,
             BLOCK_M=lines,
-            BLOCK_N=32 if is_wide else 64 if head_size > 64 else 128,
-            num_stages=3,
+            BLOCK_N=keys_at_once,
+            num_stages=stages,
             **_head_sizes(head_size),
         )
         return shares, log_sums
@@ -215,22 +242,38 @@ class TritonPlatform(Platform):
         )
         return output
 
+    def lowest_kept(self, scores: Tensor, sampling: Sampling) -> Tensor:
+        if min(scores.shape[1], sampling.candidates) > _MOST_BISECTED:
+            return super().lowest_kept(scores, sampling)
+        if scores.shape[1] > _MOST_BISECTED:
+            scores = scores.topk(sampling.candidates, sorted=False).values
+        (rows, count), floor = scores.shape, scores.new_empty(len(scores))
+        self.launch(
+            "lowest_kept",
+            [rows],
+            *(scores.contiguous(), sampling.temperature, sampling.top_k, sampling.top_p, floor),
+            V=count,
+            BLOCK=block(count),
+            num_warps=max(block(count) // 512, 1),
+        )
+        return floor
+
     def draw(
         self, scores: Tensor, floor: Tensor | None, temperature: Tensor, keys: Tensor
     ) -> Tensor:
         rows, vocabulary = scores.shape
-        block = _block(vocabulary) if vocabulary <= 8192 else 2048
-        blocks = _blocks(vocabulary, block)
-        best_scores = scores.new_empty(rows, blocks)
-        best_ids = scores.new_empty(rows, blocks, dtype=torch.int64)
+        size = block(vocabulary) if vocabulary <= 8192 else 2048
+        count = blocks(vocabulary, size)
+        best_scores = scores.new_empty(rows, count)
+        best_ids = scores.new_empty(rows, count, dtype=torch.int64)
         self.launch(
             "draw",
-            [blocks, rows],
+            [count, rows],
             *(scores.contiguous(), floor, temperature, keys, best_scores, best_ids),
             V=vocabulary,
-            BLOCK=block,
-            num_warps=max(block // 512, 1),
+            BLOCK=size,
+            num_warps=max(size // 512, 1),
         )
-        if blocks > 1:
+        if count > 1:
             best_ids = best_ids.gather(1, best_scores.argmax(1, keepdim=True))
         return best_ids[:, 0]

@@ -135,8 +135,8 @@ class DiT:
             x = block.conv1(
                 ops.causal_windows(next_branch(x, for_convolution), old[0], lengths, new[0])
             )
-            x = functional.mish(ops.add_layer_norm(x, None, *block.conv_norm)[0])
+            x = ops.layer_norm_mish(x, *block.conv_norm)
             x = block.conv2(ops.causal_windows(x, old[1], lengths, new[1]))
 
-            x = block.down(functional.gelu(block.up(next_branch(x, for_mlp)), approximate="tanh"))
+            x = block.down(ops.gelu_linear(next_branch(x, for_mlp), block.up))
         return self._leave(next_branch(x, self._final_modulations[step, 0]))

@@ -19,6 +19,7 @@ from omni_duplex.core.pcm import OUTPUT_RATE_HZ
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import MEL_BINS
 from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.operands import Convolution, Snake
 
 FRAME_SAMPLES = 480
 HARMONICS = 9
@@ -50,26 +51,19 @@ class _Convolution:
         weight: Tensor,
         bias: Tensor,
         stride: int = 1,
-        dilation: int = 1,
         *,
         up: bool = False,
     ) -> None:
         self._weight = weight[:, :, None].contiguous(memory_format=platform.convolution_format)
         self._bias = bias
         self._up = up
-        reach = dilation * (weight.shape[2] - 1) + 1
-        self._geometry: dict[str, Any] = {
-            "stride": (1, stride),
-            "padding": (0, (reach - stride) // 2),
-            "dilation": (1, dilation),
-        }
+        padding = (weight.shape[2] - stride) // 2
+        self._geometry: dict[str, Any] = {"stride": (1, stride), "padding": (0, padding)}
 
     @classmethod
-    def normed(
-        cls, weights: Weights, inputs: int, outputs: int, size: int, dilation: int = 1
-    ) -> "_Convolution":
+    def normed(cls, weights: Weights, inputs: int, outputs: int, size: int) -> "_Convolution":
         weight = weights.weight_normed(outputs, inputs, size)
-        return cls(weights.platform, weight, weights.get("bias", outputs), dilation=dilation)
+        return cls(weights.platform, weight, weights.get("bias", outputs))
 
     def __call__(self, x: Tensor) -> Tensor:
         convolve = functional.conv_transpose2d if self._up else functional.conv2d
@@ -78,23 +72,29 @@ class _Convolution:
         return y.permute(0, 2, 3, 1)[:, 0]
 
 
+def _dilated(weights: Weights, width: int, size: int, dilation: int) -> Convolution:
+    weight = weights.weight_normed(width, width, size)[:, :, None]
+    weight = weight.contiguous(memory_format=weights.platform.convolution_format)
+    return Convolution(weight, weights.get("bias", width), dilation, dilation * (size - 1) // 2)
+
+
 class _Residuals:
     def __init__(self, weights: Weights, width: int, size: int) -> None:
         self._ops = weights.platform
         self._layers = [
             (
                 weights.get(f"activations1.{index}.alpha", width),
-                _Convolution.normed(weights / "convs1" / index, width, width, size, dilation),
+                _dilated(weights / "convs1" / index, width, size, dilation),
                 weights.get(f"activations2.{index}.alpha", width),
-                _Convolution.normed(weights / "convs2" / index, width, width, size),
+                _dilated(weights / "convs2" / index, width, size, 1),
             )
             for index, dilation in enumerate(_DILATIONS)
         ]
 
     def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
         for alpha1, dilated, alpha2, plain in self._layers:
-            branch = dilated(self._ops.snake(x, alpha1, lengths))
-            x = x + plain(self._ops.snake(branch, alpha2, lengths))
+            branch, snake = self._ops.snake(x, alpha1, lengths), Snake(alpha2, lengths=lengths)
+            x = self._ops.convolve(self._ops.convolve(branch, dilated, snake=snake), plain, x)
         return x
 
 

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omni_duplex.engine.cache.kv_cache import BatchMetadata, BatchShape, Ints
-from omni_duplex.engine.graphs import Graphs
+from omni_duplex.engine.cache.kv_cache import Ints
 from omni_duplex.engine.layers.decoder import Decoder
+from omni_duplex.engine.layers.frame_decoding import FrameDecoding
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.moshi.config import CODES, LmConfig
 from omni_duplex.models.moshi.nn.names import AsLlama
-from omni_duplex.platforms.operands import AttentionPlan, LayerCache, Rotation
 
 
 class Temporal:
@@ -53,40 +51,18 @@ class _DepthStep:
 
 
 class Depth:
-    """Its cache lasts one frame, so row i of a batch always has page i."""
-
     def __init__(self, weights: Weights, config: LmConfig, max_rows: int) -> None:
-        sizes, self._platform = config.depth, weights.platform
         self._steps = [_DepthStep(weights, config, step) for step in range(CODES)]
-        inputs = {f"depformer_in.{step}": sizes.width for step in range(CODES)}
+        inputs = {f"depformer_in.{step}": config.depth.width for step in range(CODES)}
         self._inputs = weights.linear(config.dim, inputs, False)
-        like, shape = self._steps[0].table, (max_rows, CODES, sizes.heads, sizes.head_size)
-        self._caches = [
-            LayerCache(like.new_empty(shape), like.new_empty(shape)) for _ in range(sizes.layers)
-        ]
-        angles = like.new_zeros(max_rows, sizes.head_size // 2, dtype=torch.float32)
-        self._no_rotation = angles.cos(), angles  # it has no positions
-        self._plans = []
-        for step in range(CODES):
-            metadata = BatchMetadata.empty(BatchShape(max_rows, max_rows, 1, 1), causal=False)
-            metadata.slots[:] = CODES * np.arange(max_rows) + step
-            self._plans.append(Graphs(self._platform).plan(metadata))
+        self._decoding = FrameDecoding(self._steps[0].decoder, [1] * CODES, max_rows, rotates=False)
 
     def __call__(
         self, hidden: Tensor, text_ids: Tensor, draw: Callable[[Tensor, int], Tensor]
     ) -> Tensor:
         """[B, temporal width] and [B] -> [B, 1 + CODES]. `draw` takes logits and their stream."""
-        rows, ids = len(hidden), [text_ids]
-        rotation = Rotation(*(each[:rows] for each in self._no_rotation))
-        inputs = self._inputs(hidden).chunk(CODES, 1)
-        for step, x, plan in zip(self._steps, inputs, self._plans, strict=True):
-            x = x + step.table.index_select(0, ids[-1])
-            plan, attend = replace(plan, slots=plan.slots[:rows]), partial(self._attend, len(ids))
-            x = step.decoder(x, self._caches, plan, attend, rotation)
+        ids, inputs = [text_ids], self._inputs(hidden).chunk(CODES, 1)
+        for index, (step, x) in enumerate(zip(self._steps, inputs, strict=True)):
+            x = self._decoding(step.decoder, index, x + step.table.index_select(0, ids[-1]))
             ids.append(draw(step.head(x), len(ids)))
         return torch.stack(ids, 1)
-
-    def _attend(self, steps: int, queries: Tensor, cache: LayerCache, _: AttentionPlan) -> Tensor:
-        """Not paged, since an Ascend graph holds only one set of lengths."""
-        keys, values = (half[: len(queries), :steps] for half in cache)
-        return self._platform.attention(queries[:, None], keys, values)[:, 0]

@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from omni_duplex.engine.weights import Weights
 from omni_duplex.platforms.base import Platform
+from omni_duplex.platforms.operands import Convolution, Snake
 
 
 class History(NamedTuple):
@@ -32,16 +32,16 @@ class CausalConv:
         steps: int,
         *,
         dilation: int = 1,
-        groups: int = 1,
+        groups: int = 1,  # or one for each channel
         stride: int = 1,
     ) -> None:
         self._reach = (weight.shape[2] - 1) * dilation
         self.earlier_frames = -(-self._reach // steps)
         self.kept_shape = min(self._reach, steps), weight.shape[1] * groups
-        self._weight = weight[:, :, None].contiguous(memory_format=platform.convolution_format)
-        self._bias = bias
-        self._dilation = dilation
-        self._groups = groups
+        weight = weight[:, :, None].contiguous(memory_format=platform.convolution_format)
+        self._platform = platform
+        self._layer = Convolution(weight, bias, dilation)
+        self._is_depthwise = groups > 1
         self._stride = stride
 
     @classmethod
@@ -68,18 +68,21 @@ class CausalConv:
         bias = weights.get("conv.bias", outputs).repeat(stride)
         return cls(weights.platform, weight, bias, steps, stride=stride)
 
-    def __call__(self, x: Tensor, history: History) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        history: History,
+        residual: Tensor | None = None,
+        snake: Snake | None = None,
+    ) -> Tensor:
         frames, steps, channels = x.shape
         if self._reach:
             ring = history.rings[self]
             ring.index_copy_(0, history.rows, x[:, -self.kept_shape[0] :])
             earlier = ring.index_select(0, history.earlier_rows[self.earlier_frames - 1])
             x = torch.cat([earlier.view(frames, -1, channels)[:, -self._reach :], x], 1)
-            # As an image of one line, so that the channels can stay last in memory.
-            image = x[:, None].permute(0, 3, 1, 2)
-            x = functional.conv2d(
-                image, self._weight, self._bias, dilation=(1, self._dilation), groups=self._groups
-            ).permute(0, 2, 3, 1)
-        else:
-            x = functional.linear(x, self._weight.flatten(1), self._bias)
+        if self._is_depthwise:
+            kernels = self._layer.weight[:, 0, 0]  # [C, taps]
+            return (x.unfold(1, kernels.shape[1], 1) * kernels).sum(-1) + self._layer.bias
+        x = self._platform.convolve(x, self._layer, residual, snake)
         return x.reshape(frames, steps * self._stride, -1)

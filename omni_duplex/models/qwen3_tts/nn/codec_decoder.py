@@ -12,7 +12,7 @@ from omni_duplex.engine.layers.decoder import Decoder
 from omni_duplex.engine.weights import Source, Weights
 from omni_duplex.models.qwen3_tts.config import GROUPS, CodecDecoderConfig
 from omni_duplex.models.qwen3_tts.nn.causal_conv import CausalConv, History
-from omni_duplex.platforms.operands import AttentionPlan, LayerCache
+from omni_duplex.platforms.operands import AttentionPlan, LayerCache, Snake
 
 _TAPS = 7
 _DILATIONS = (1, 3, 9)
@@ -40,12 +40,12 @@ class _ScalesFolded(NamedTuple):
 
 class _Snake:
     def __init__(self, weights: Weights, channels: int) -> None:
-        wide = weights.as_type(torch.float32)
-        self._rate = wide.get("alpha", channels).exp().to(weights.dtype)
-        self._gain = (wide.get("beta", channels).exp() + 1e-9).reciprocal().to(weights.dtype)
+        wide, self._ops = weights.as_type(torch.float32), weights.platform
+        alpha, beta = (wide.get(name, channels).exp() for name in ("alpha", "beta"))
+        self.parameters = alpha.to(weights.dtype), (beta + 1e-9).reciprocal().to(weights.dtype)
 
     def __call__(self, x: Tensor, _: History) -> Tensor:
-        return torch.addcmul(x, (x * self._rate).sin_().square_(), self._gain)
+        return self._ops.snake_beta(x, *self.parameters)
 
 
 class _ConvNeXt:
@@ -69,12 +69,13 @@ class _ResidualUnit:
         self.conv = CausalConv.read(
             weights / "conv1", (channels, channels, _TAPS), steps, dilation=dilation
         )
-        self._first, self._second = (_Snake(weights / name, channels) for name in ("act1", "act2"))
+        self._first = _Snake(weights / "act1", channels)
+        self._second = Snake(*_Snake(weights / "act2", channels).parameters)
         self._mix = CausalConv.read(weights / "conv2", (channels, channels, 1), steps)
 
     def __call__(self, x: Tensor, history: History) -> Tensor:
-        branch = self.conv(self._first(x, history), history)
-        return x + self._mix(self._second(branch, history), history)
+        branch = self.conv(self._first(x, history), history, snake=self._second)
+        return self._mix(branch, history, residual=x)
 
 
 class CodecDecoder:

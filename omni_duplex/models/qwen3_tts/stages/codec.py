@@ -27,6 +27,7 @@ from omni_duplex.platforms.operands import SCRATCH_PAGE, AttentionPlan, LayerCac
 
 CodecState: TypeAlias = Sequence[Tensor]  # a copy of one slot's rings
 
+_BATCH_FRAMES = 128  # more would hold up a first chunk for too long
 _ZEROS_ROW, _FIRST_ROW = SCRATCH_PAGE + 1, SCRATCH_PAGE + 2
 
 
@@ -81,8 +82,7 @@ class CodecStage(Stage[CodecRequest, Samples]):
 
     def __init__(self, network: CodecDecoder, slot_count: int) -> None:
         platform, cache = network.transformer.platform, network.transformer.cache_shape
-        # More would not pay: for 128 frames, cuDNN gives one convolution a kernel that takes 70 ms.
-        self.max_rows = MAX_CHUNK_FRAMES
+        self.max_rows = _BATCH_FRAMES if platform.uses_graphs else MAX_CHUNK_FRAMES
         self._network = network
         self._graphs = Graphs(platform)
         self._attention, self._convs = _layouts(network)

@@ -1,115 +1,10 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Triton kernels. Arithmetic is in float32 whatever the operands' type. `operations` launches them.
-
-Sizes that change with the batch are not specialised on, so each kernel compiles once per model.
-"""
+"""Writing to the paged cache, and attending to it."""
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def add_norm(
-    x, residual, gate, weight, bias, normed, total, epsilon, C: tl.constexpr, BLOCK: tl.constexpr
-):
-    """One program per token. LayerNorm if there is a bias, else RMS."""
-    channel = tl.arange(0, BLOCK)
-    inside = channel < C
-    at = tl.program_id(0).to(tl.int64) * C + channel
-    value = tl.load(x + at, inside, 0).to(tl.float32)
-    if gate is not None:
-        value *= tl.load(gate + channel, inside, 0).to(tl.float32)
-    if residual is not None:
-        value += tl.load(residual + at, inside, 0).to(tl.float32)
-    if total is not None:
-        tl.store(total + at, value, inside)
-    if bias is not None:
-        value = tl.where(inside, value - tl.sum(value) / C, 0)
-    value *= tl.rsqrt(tl.sum(value * value) / C + epsilon)
-    value *= tl.load(weight + channel, inside, 0).to(tl.float32)
-    if bias is not None:
-        value += tl.load(bias + channel, inside, 0).to(tl.float32)
-    tl.store(normed + at, value, inside)
-
-
-@triton.jit
-def _saturated(value, target):
-    """Within what `target` can hold, if that is FP8."""
-    if target.dtype.element_ty.is_fp8():
-        value = tl.clamp(value, -448.0, 448.0)
-    return value
-
-
-@triton.jit
-def round_to_fp8(x, values, scales, least_scale, C: tl.constexpr, BLOCK: tl.constexpr):
-    """One program per token."""
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    value = tl.load(x + token * C + channel, channel < C, 0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(value)) / 448.0, least_scale)
-    tl.store(scales + token, scale)
-    tl.store(values + token * C + channel, _saturated(value / scale, values), channel < C)
-
-
-@triton.jit
-def swiglu(x, output, C: tl.constexpr, BLOCK: tl.constexpr):
-    token = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = channel < C
-    gate = tl.load(x + token * 2 * C + channel, inside).to(tl.float32)
-    up = tl.load(x + token * 2 * C + C + channel, inside).to(tl.float32)
-    tl.store(output + token * C + channel, gate * tl.sigmoid(gate) * up, inside)
-
-
-@triton.jit(do_not_specialize=["frames"])
-def snake(
-    x, alpha, lengths, output, frames, C: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr
-):
-    row = tl.program_id(1)
-    frame = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
-    channel = tl.arange(0, BLOCK_C)[None, :]
-    at = (row.to(tl.int64) * frames + frame) * C + channel
-    value = tl.load(x + at, (frame < tl.load(lengths + row)) & (channel < C), 0).to(tl.float32)
-    rate = tl.load(alpha + channel, channel < C, 1).to(tl.float32)
-    wave = tl.sin(value * rate)
-    value += wave * wave * (1 / (rate + 1e-9))
-    tl.store(output + at, value, (frame < frames) & (channel < C))
-
-
-@triton.jit
-def _joined_frame(x, tail, index, channel, C: tl.constexpr, REACH: tl.constexpr):
-    """Frame `index` of the tail followed by x, both already offset to their row."""
-    index += tl.zeros_like(channel)
-    from_tail = tl.load(tail + index * C + channel, (channel < C) & (index < REACH), 0)
-    from_x = tl.load(x + (index - REACH) * C + channel, (channel < C) & (index >= REACH), 0)
-    return tl.where(index < REACH, from_tail, from_x)
-
-
-@triton.jit(do_not_specialize=["frames"])
-def causal_windows(
-    x,
-    tail,
-    lengths,
-    windows,
-    new_tail,
-    frames,
-    C: tl.constexpr,
-    REACH: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """One program per frame; each row's first also writes the new tail."""
-    frame, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    channel = tl.arange(0, BLOCK)
-    x += row * frames * C
-    tail += row * REACH * C
-    windows += (row * frames + frame) * (REACH + 1) * C
-    for tap in tl.static_range(REACH + 1):
-        value = _joined_frame(x, tail, frame + tap, channel, C, REACH)
-        tl.store(windows + tap * C + channel, value, channel < C)
-    if frame == 0:
-        length = tl.load(lengths + row)
-        for tap in tl.static_range(REACH):
-            kept = _joined_frame(x, tail, length + tap, channel, C, REACH)
-            tl.store(new_tail + (row * REACH + tap) * C + channel, kept, channel < C)
+from omni_duplex.platforms.cuda.kernels.shared import follow, saturated
 
 
 @triton.jit
@@ -148,8 +43,8 @@ def _move_heads(
         angle_at = tl.program_id(0) * (D // 2) + channel
         c, s = tl.load(cos + angle_at, in_half, 0), tl.load(sin + angle_at, in_half, 0)
         first, second = first * c - second * s, second * c + first * s
-    tl.store(target + at, _saturated(first, target), inside)
-    tl.store(target + at + D // 2, _saturated(second, target), inside)
+    tl.store(target + at, saturated(first, target), inside)
+    tl.store(target + at + D // 2, saturated(second, target), inside)
 
 
 @triton.jit
@@ -172,8 +67,10 @@ def store_qkv(
     BLOCK_H: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     """Three programs per token: its queries, its keys and its values."""
+    follow(EARLY)
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += token * (H + 2 * G) * D
     slot_at = tl.load(slots + token).to(tl.int64) * G * D
@@ -216,12 +113,14 @@ def paged_attention(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     """Flash attention for one key head, one tile of a row's queries and one share of its keys.
 
     The tile's lines are (token, query head of the group) pairs, so a key is read once for all
     the heads that share it. With `log_sums`, the shares are left for `merge_splits`.
     """
+    follow(EARLY)
     kv_head, row = tl.program_id(0), tl.program_id(2)
     tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     TILE_TOKENS: tl.constexpr = BLOCK_M // BLOCK_GROUP
@@ -238,6 +137,8 @@ def paged_attention(
     channel = tl.arange(0, BLOCK_D)[None, :]
     in_query = is_real[:, None] & (channel < D)
     query = tl.load(queries + query_at[:, None] * D + channel, in_query, 0)
+    if keys.dtype.element_ty.is_fp8() and query.dtype.is_bf16():
+        query = query.to(tl.float16)  # FP8 becomes that in one instruction, and bfloat16 in three
 
     last_visible = kv_length - query_count + token
     if CAUSAL:
@@ -276,11 +177,80 @@ def paged_attention(
         tl.store(log_sums + output_at, peak + tl.log2(mass), is_real)
 
 
+@triton.jit(do_not_specialize=["table_width", "splits"])
+def lone_attention(
+    queries,
+    keys,
+    values,
+    query_starts,
+    kv_lengths,
+    page_table,
+    output,
+    log_sums,
+    table_width,
+    splits,
+    scale_log2,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """As `paged_attention`, for keys that have one query. `BLOCK_N` divides a page.
+
+    It uses no tensor cores, for which FP8 must be reordered a byte at a time. Each of a block's
+    lines keeps a softmax of its own, so the warps meet only at the end.
+    """
+    follow(EARLY)
+    head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    token = tl.load(query_starts + row)
+    if tl.load(query_starts + row + 1) == token:
+        return
+    kv_length, line, channel = (
+        tl.load(kv_lengths + row),
+        tl.arange(0, BLOCK_N)[:, None],
+        tl.arange(0, D),
+    )
+    query_at = token.to(tl.int64) * H + head
+    query = tl.load(queries + query_at * D + channel).to(tl.float32) * scale_log2
+    share = tl.cdiv(tl.cdiv(kv_length, splits), BLOCK_N) * BLOCK_N
+    end = tl.minimum(kv_length, (split + 1) * share)
+
+    peak = tl.full([BLOCK_N, 1], -1e30, tl.float32)
+    mass, attended = tl.zeros([BLOCK_N, 1], tl.float32), tl.zeros([BLOCK_N, D], tl.float32)
+    within = (line * H + head) * D + channel
+    for start in tl.range(split * share, end, BLOCK_N, num_stages=STAGES):
+        page = tl.load(page_table + row * table_width + start // PAGE).to(tl.int64)
+        at, exists = (page * PAGE + start % PAGE) * (H * D), start + line < end
+        key = tl.load(keys + at + within, exists, 0.0).to(tl.float32)
+        value = tl.load(values + at + within, exists, 0.0).to(tl.float32)
+        score = tl.where(exists, tl.sum(key * query, 1, keep_dims=True), float("-inf"))
+        new_peak = tl.maximum(peak, score)
+        weight, decay = tl.exp2(score - new_peak), tl.exp2(peak - new_peak)
+        mass, attended, peak = mass * decay + weight, attended * decay + weight * value, new_peak
+
+    highest = tl.max(peak)
+    decay = tl.exp2(peak - highest)
+    total, output_at = tl.maximum(tl.sum(mass * decay), 1e-30), query_at * splits + split
+    tl.store(output + output_at * D + channel, tl.sum(attended * decay, 0) / total)
+    if log_sums is not None:
+        tl.store(log_sums + output_at, highest + tl.log2(total))
+
+
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits(
-    shares, log_sums, output, splits, D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr
+    shares,
+    log_sums,
+    output,
+    splits,
+    D: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     """One program per token and head."""
+    follow(EARLY)
     head = tl.program_id(0).to(tl.int64)
     split, channel = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
     log_sum = tl.load(log_sums + head * splits + split, split < splits, float("-inf"))
@@ -289,25 +259,3 @@ def merge_splits(
     share = tl.load(shares + at, (split[:, None] < splits) & (channel[None, :] < D), 0)
     merged = tl.sum(share * weights[:, None], 0) / tl.sum(weights)
     tl.store(output + head * D + channel, merged, channel < D)
-
-
-@triton.jit
-def draw(
-    scores, floor, temperature, keys, best_scores, best_ids, V: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The Gumbel-max winner of one block of one row; the noise is that of `Platform.draw`."""
-    block, row = tl.program_id(0), tl.program_id(1)
-    token = block * BLOCK + tl.arange(0, BLOCK)
-    score = tl.load(scores + row.to(tl.int64) * V + token, token < V, float("-inf"))
-    golden = tl.full([], 0x9E3779B1, tl.uint32)
-    bits = tl.load(keys + row).to(tl.uint32) ^ (token.to(tl.uint32) * golden)
-    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
-    bits = (bits ^ (bits >> 15)) * 0x31848BAB
-    uniform = (((bits ^ (bits >> 16)) >> 9).to(tl.float32) + 0.5) / 8388608.0
-    noisy = score - tl.load(temperature + row) * tl.log(-tl.log(uniform))
-    if floor is not None:
-        noisy = tl.where(score >= tl.load(floor + row), noisy, float("-inf"))
-    best, index = tl.max(noisy, 0, return_indices=True)
-    at = row * tl.num_programs(0) + block
-    tl.store(best_scores + at, best)
-    tl.store(best_ids + at, tl.minimum(block * BLOCK + index, V - 1))

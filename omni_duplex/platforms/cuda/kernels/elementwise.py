@@ -1,0 +1,134 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""Norms, activations and copies."""
+
+import triton
+import triton.language as tl
+
+from omni_duplex.platforms.cuda.kernels.shared import follow, saturated, snake_of
+
+
+@triton.jit
+def add_norm(
+    x,
+    residual,
+    gate,
+    weight,
+    bias,
+    normed,
+    total,
+    epsilon,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MISH: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """One program per token. LayerNorm if there is a bias, else RMS."""
+    follow(EARLY)
+    channel = tl.arange(0, BLOCK)
+    inside = channel < C
+    at = tl.program_id(0).to(tl.int64) * C + channel
+    value = tl.load(x + at, inside, 0).to(tl.float32)
+    if gate is not None:
+        value *= tl.load(gate + channel, inside, 0).to(tl.float32)
+    if residual is not None:
+        value += tl.load(residual + at, inside, 0).to(tl.float32)
+    if total is not None:
+        tl.store(total + at, value, inside)
+    if bias is not None:
+        value = tl.where(inside, value - tl.sum(value) / C, 0)
+    value *= tl.rsqrt(tl.sum(value * value) / C + epsilon)
+    value *= tl.load(weight + channel, inside, 0).to(tl.float32)
+    if bias is not None:
+        value += tl.load(bias + channel, inside, 0).to(tl.float32)
+    if MISH:  # x tanh(softplus(x)), with one exponential
+        grown = tl.exp(tl.minimum(value, 20))
+        grown *= grown + 2
+        value *= grown / (grown + 2)
+    tl.store(normed + at, value, inside)
+
+
+@triton.jit
+def round_to_fp8(
+    x, values, scales, least_scale, C: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+):
+    """One program per token."""
+    follow(EARLY)
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    value = tl.load(x + token * C + channel, channel < C, 0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(value)) / 448.0, least_scale)
+    tl.store(scales + token, scale)
+    tl.store(values + token * C + channel, saturated(value / scale, values), channel < C)
+
+
+@triton.jit
+def swiglu(x, output, C: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    follow(EARLY)
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = channel < C
+    gate = tl.load(x + token * 2 * C + channel, inside).to(tl.float32)
+    up = tl.load(x + token * 2 * C + C + channel, inside).to(tl.float32)
+    tl.store(output + token * C + channel, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit(do_not_specialize=["frames"])
+def snake(
+    x,
+    alpha,
+    gain,
+    lengths,
+    output,
+    frames,
+    C: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    follow(EARLY)
+    row = tl.program_id(1)
+    frame = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    channel = tl.arange(0, BLOCK_C)[None, :]
+    at = (row.to(tl.int64) * frames + frame) * C + channel
+    length = frames if lengths is None else tl.load(lengths + row)
+    value = tl.load(x + at, (frame < length) & (channel < C), 0).to(tl.float32)
+    value = snake_of(value, alpha, gain, channel, channel < C)
+    tl.store(output + at, value, (frame < frames) & (channel < C))
+
+
+@triton.jit
+def _joined_frame(x, tail, index, channel, C: tl.constexpr, REACH: tl.constexpr):
+    """Frame `index` of the tail followed by x, both already offset to their row."""
+    index += tl.zeros_like(channel)
+    from_tail = tl.load(tail + index * C + channel, (channel < C) & (index < REACH), 0)
+    from_x = tl.load(x + (index - REACH) * C + channel, (channel < C) & (index >= REACH), 0)
+    return tl.where(index < REACH, from_tail, from_x)
+
+
+@triton.jit(do_not_specialize=["frames"])
+def causal_windows(
+    x,
+    tail,
+    lengths,
+    windows,
+    new_tail,
+    frames,
+    C: tl.constexpr,
+    REACH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """One program per frame; each row's first also writes the new tail."""
+    follow(EARLY)
+    frame, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    channel = tl.arange(0, BLOCK)
+    x += row * frames * C
+    tail += row * REACH * C
+    windows += (row * frames + frame) * (REACH + 1) * C
+    for tap in tl.static_range(REACH + 1):
+        value = _joined_frame(x, tail, frame + tap, channel, C, REACH)
+        tl.store(windows + tap * C + channel, value, channel < C)
+    if frame == 0:
+        length = tl.load(lengths + row)
+        for tap in tl.static_range(REACH):
+            kept = _joined_frame(x, tail, length + tap, channel, C, REACH)
+            tl.store(new_tail + (row * REACH + tap) * C + channel, kept, channel < C)
