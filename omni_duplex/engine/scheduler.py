@@ -6,6 +6,9 @@ upstream first: a stage costs almost as much for one row as for sixteen, so a co
 when one of its sessions needs another token. Later arrivals gather into the next round, and ride
 along meanwhile in any batch of the stage that they are waiting for.
 
+Between two batches, the sessions that got results submit their next items. When that takes long
+and the next batch is large without them, it starts first, and they do so while it runs.
+
 Background work has a queue of its own, and runs only between the sessions' rounds.
 """
 
@@ -33,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_MANY_RESULTS = 8  # taking up so many costs the event loop about a millisecond
 
 
 class Stage(ABC, Generic[Item, Result]):
@@ -79,6 +84,20 @@ class _Queue:
     @property
     def is_between_rounds(self) -> bool:
         return next(self._stages_in_round(), None) is None
+
+    def can_go_on_without(self, done: Sequence[_Waiting]) -> bool:
+        """Whether the next batch is worth running without the items that follow those `done`.
+
+        A deeper stage never is, or a cohort would split.
+        """
+        if len(done) < _MANY_RESULTS:
+            return False
+        self.sort()
+        if self.is_between_rounds:
+            return False
+        stage = self._next_stage()
+        rows = sum(each.stage is stage for each in self.waiting)
+        return stage.depth <= done[0].stage.depth and rows >= max(_MANY_RESULTS, len(done) / 3)
 
     def _next_stage(self) -> Stage[Any, Any]:
         if self.is_between_rounds:
@@ -161,16 +180,18 @@ class Scheduler:
             sessions.sort()
             background.sort()
             if background.waiting and sessions.is_between_rounds and self._budget.allows():
-                began_s = self._budget.begin()
+                queue, began_s = background, self._budget.begin()
                 try:
-                    await self._run(background.take_batch())
+                    await self._run(batch := queue.take_batch())
                 finally:
                     self._budget.end(began_s)
             elif sessions.waiting:
-                await self._run(sessions.take_batch())
+                queue = sessions
+                await self._run(batch := queue.take_batch())
             else:
                 break
-            await asyncio.sleep(0)  # the sessions that got results submit their next items
+            if not queue.can_go_on_without(batch):
+                await asyncio.sleep(0)  # the sessions that got results submit their next items
         if background.waiting:
             if self._waking:
                 self._waking.cancel()

@@ -162,3 +162,22 @@ async def test_a_host_step_that_raises_stop_iteration_fails():
     with pytest.raises(RuntimeError, match="StopIteration"):
         await asyncio.wait_for(workers.run(lambda: next(iter(())), urgent()), 20)
     workers.close()
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "overlaps"), [(8, 0, True), (7, 0, False), (8, 1, False)]
+)
+async def test_a_large_batch_begins_while_the_last_ones_results_are_taken_up(
+    scheduler, rows, depth, overlaps
+):
+    log = []
+    first, second = Logged(log, "first", max_rows=99), Logged(log, "second", 99, depth)
+
+    async def both():
+        await scheduler.submit(first, 1, urgent(1))
+        await scheduler.submit(second, 2, urgent(1))
+
+    others = [scheduler.submit(second, 3, urgent(2)) for _ in range(rows)]
+    await asyncio.gather(*(both() for _ in range(8)), *others)
+    sizes = [len(items) for name, items in log if name == "second"]
+    assert sizes == ([rows, 8] if overlaps else [rows + 8])
