@@ -24,7 +24,8 @@ from omni_duplex.models.minicpmo.session.dialogue import Dialogue
 from omni_duplex.models.options import ModelOptions
 from omni_duplex.runtime.frame_queue import Frame
 
-SPEAKING = Settings(model_options=SessionOptions(script=Script(listen_units=0, speak_units=1000)))
+SCRIPT = Script(listen_units=0, speak_units=1000)
+SPEAKING = Settings(model_options=SessionOptions(script=SCRIPT, early_audio=False))
 CONTEXT_TOKENS = 1800
 UNITS = 4
 

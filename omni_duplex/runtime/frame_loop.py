@@ -10,7 +10,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,6 +43,9 @@ class FrameOutput:
     tokens: int = 0
     max_frames: int | None = None  # of the turn that it begins
     short_by_samples: int = 0  # of a turn's first frame, in which speech began late
+    # If `samples` are only the frame's start: what makes the others, and how many are expected.
+    rest: "Callable[[], Awaitable[FrameOutput]] | None" = None
+    rest_samples: int = 0
 
 
 @dataclass
@@ -62,6 +65,16 @@ class _Response:
             return 0
         limit = self.settings.max_output_tokens
         return None if limit is None else max(limit - self.tokens, 0)
+
+
+def _led_in(response: _Response, output: FrameOutput) -> Samples:
+    """Where the microphone is the clock, the next audio is a whole frame away.
+
+    Silence before the first word is then better than a gap inside it.
+    """
+    if response.is_requested or not output.short_by_samples:
+        return output.samples
+    return np.concatenate([silence(output.short_by_samples), output.samples])
 
 
 class DuplexConversation(BaseConversation, ABC):
@@ -298,13 +311,15 @@ class DuplexConversation(BaseConversation, ABC):
     async def _say(self, response: _Response, output: FrameOutput, ticket: Ticket) -> None:
         response.spoken_frames += 1
         response.tokens += output.tokens
-        # Where the microphone is the clock, the next audio is a whole frame away. Silence before
-        # the first word is then better than a gap inside it.
-        if output.short_by_samples and len(output.samples) and not response.is_requested:
-            output.samples = np.concatenate([silence(output.short_by_samples), output.samples])
+        samples = _led_in(response, output)
         if output.text:
-            self.outputs.put_nowait(outputs.Text(response.id, output.text, len(output.samples)))
-        self._play(response, output.samples)
+            spoken_samples = len(samples) + output.rest_samples
+            self.outputs.put_nowait(outputs.Text(response.id, output.text, spoken_samples))
+        self._play(response, samples)
+        if output.rest:
+            samples = _led_in(response, await output.rest())
+            if self._response is response:
+                self._play(response, samples)
         if output.ends_turn:
             rest = await self.finish_turn(ticket.renewed())  # the listener has audio to play
             if self._response is response:

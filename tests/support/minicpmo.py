@@ -161,6 +161,7 @@ def trace_settings(trace, clip):
         ),
         model_options=SessionOptions(
             voice_in_prompt=False,
+            early_audio=False,
             max_new_speak_tokens_per_chunk=given["max_tokens_per_unit"],
             **given.get("window", {}),
         ),

@@ -13,6 +13,7 @@ from tests.support import minicpmo as traces
 
 def duplex(opening=None, speaks=False, **options):
     own = {name: options.pop(name) for name in SessionOptions.model_fields.keys() & options}
+    own.setdefault("early_audio", False)
     turns = Duplex(model_decides=True, **options)
     return Settings(
         None,

@@ -87,8 +87,8 @@ async def _count_real_time_sessions(stages: Stages, is_needed: bool) -> int:
 
 async def _time_speaking_unit(stages: Stages, sessions: int) -> float:
     clip = stages.voices.default
-    script = Script(listen_units=0, speak_units=9)
-    settings = Settings(voice=Voice(reference=clip), model_options=SessionOptions(script=script))
+    options = SessionOptions(script=Script(listen_units=0, speak_units=9), early_audio=False)
+    settings = Settings(voice=Voice(reference=clip), model_options=options)
     slots = [stages.take_slot() for _ in range(sessions)]
     dialogues = [Dialogue(stages, slot, settings) for slot in slots]
 

@@ -67,6 +67,9 @@ class Script(Schema):
 
 class SessionOptions(Schema):
     voice_in_prompt: bool = True  # without a reference clip, the prompt has the default voice
+    # A turn's first audio comes from its first few codes. None: if nobody else is speaking, and
+    # there is no seed, since the audio depends on its chunks.
+    early_audio: bool | None = None
     listen_prob_scale: float = Field(default=1.0, ge=0, le=100)
     max_new_speak_tokens_per_chunk: int = Field(default=20, ge=2, le=20)
     script: Script | None = None

@@ -92,7 +92,7 @@ def plan_capacity(budget: float, costs: Costs, options: ModelOptions) -> Capacit
     sessions = sessions or min(most, MOST_SESSIONS)
 
     # What is left lets more speak at once, up to everyone, each in a voice of their own.
-    turns = min((budget - sessions * (context_bytes + audio_bytes)) / turn_bytes, 2 * sessions)
+    turns = min((budget - sessions * (context_bytes + audio_bytes)) / turn_bytes, 3 * sessions)
     return Capacity(
         sessions,
         context,

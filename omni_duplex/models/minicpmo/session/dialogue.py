@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.priority import Ticket
@@ -43,7 +44,7 @@ class Dialogue:
         self.policy = TurnPolicy(settings.duplex, settings.opening)
         self.unit_index = 0
         self.history: deque[int] = deque(maxlen=thinker.REPETITION_WINDOW)
-        self.audio = AudioStream(stages.audio, slot.audio)
+        self.audio = AudioStream(stages.audio, slot.audio, slot.prefetch_audio)
         marker = stages.tokens.encode(prompt.MEMORY_MARKER)
         self.context = Context(
             stages.scheduler, stages.thinker, slot.thinker, stages.max_context, marker
@@ -313,21 +314,40 @@ class Dialogue:
             if not await self._speech.begin(self._ticket):
                 return silence(0)
         script = self._options.script
+        scripted_codes = script.unit(self.unit_index).codes if script else None
+        goes_on = is_first and not outcome.ends_turn
         codes = await self._speech.speak_unit(
             outcome.words,
             self._ticket,
             may_end=is_first or outcome.ends_turn,
-            scripted_codes=script.unit(self.unit_index).codes if script else None,
+            scripted_codes=scripted_codes,
+            is_early=goes_on and self._starts_early(settings),
         )
         if self.is_interrupted:
             return silence(0)
         samples = await self._speech.sound(codes, self._ticket)
-        if is_first and not outcome.ends_turn:
-            outcome.short_by_samples = (CHUNK_CODES - len(codes)) * CODE_SAMPLES
+        if self._speech.has_more_codes:
+            outcome.rest = partial(self._speak_on, self._speech, scripted_codes)
+            outcome.rest_samples = (CHUNK_CODES - len(codes)) * CODE_SAMPLES
+        elif goes_on:
+            outcome.short_by_samples = (CHUNK_CODES - self._speech.sounded_codes) * CODE_SAMPLES
         if outcome.ends_turn and not len(samples):
             samples = await self._speech.sound_rest(self._ticket)
             self.end_speech()
         return samples
+
+    def _starts_early(self, settings: Settings) -> bool:
+        """Beside other turns it would cost them all another pass of the Talker and the flow."""
+        if self._options.early_audio is not None:
+            return self._options.early_audio
+        is_alone = self._stages.speech.memory.turn_count == 1
+        return is_alone and settings.sampling.seed is None
+
+    async def _speak_on(self, speech: SpeechStream, scripted_codes: int | None) -> FrameOutput:
+        codes = await speech.speak_on(self._ticket, scripted_codes)
+        samples = await speech.sound(codes, self._ticket)
+        missing = (CHUNK_CODES - speech.sounded_codes) * CODE_SAMPLES
+        return FrameOutput(is_listen=False, samples=samples, short_by_samples=missing)
 
     def _seed_of(self, settings: Settings) -> int:
         return self._seed if settings.sampling.seed is None else settings.sampling.seed

@@ -1,5 +1,6 @@
 """One spoken turn: inputs to codes on the Talker, and codes to audio on Code2Wav."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from omni_duplex.core.pcm import OUTPUT_RATE_HZ, Samples, silence
 from omni_duplex.core.priority import Ticket
 from omni_duplex.engine.sampling import noise_key
 from omni_duplex.engine.scheduler import Scheduler
+from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.memory.flow_cache import CHUNK_CODES, FlowCache
 from omni_duplex.models.minicpmo.memory.speech_memory import Lease, Rank, SpeechMemory
 from omni_duplex.models.minicpmo.nn.conformer import LOOK_AHEAD
@@ -32,6 +34,7 @@ from omni_duplex.models.minicpmo.stages.talker import (
 from omni_duplex.models.minicpmo.stages.voices import VoicePrompt
 
 _EAGER_CHUNK_CODES = 5  # enough for a turn's first audio
+EARLY_CODES = 6  # their audio is that of the silence codes that every turn opens with
 _TTS_BLOCKED_DRAWS = 50
 
 _Result = TypeVar("_Result")
@@ -79,6 +82,11 @@ class SpeechStream:
         self._queued = [SILENCE_CODE] * LOOK_AHEAD
         self._utterances = 0
         self._chunks = 0
+        self._growth: asyncio.Future[bool] | None = None
+        self._early: list[
+            int
+        ] = []  # the first codes of an utterance whose others are still to come
+        self.sounded_codes = 0
 
     async def begin(self, ticket: Ticket) -> bool:
         """Wait for memory. False if `stop_waiting` came first."""
@@ -105,6 +113,8 @@ class SpeechStream:
     def stop_waiting(self) -> None:
         if self.is_waiting:
             self._stages.memory.release(self._claim)
+        elif self._growth and not self._growth.done():
+            self._growth.set_result(False)
 
     def close(self) -> None:
         """Call once, and never while one of this turn's items is waiting in the scheduler."""
@@ -117,10 +127,12 @@ class SpeechStream:
         *,
         may_end: bool,
         scripted_codes: int | None = None,
+        is_early: bool = False,
     ) -> list[int]:
         """A duplex unit's codes. The last draw is dropped and never fed.
 
         With `scripted_codes`, the end code counts as drawn after that many, and no sooner.
+        If it `is_early` and gives `EARLY_CODES`, then `speak_on` gives the others.
         """
         inputs = own_inputs = [*words, self._talker.audio_bos]
         end = self._cached_len + len(inputs) + DRAWS
@@ -129,12 +141,32 @@ class SpeechStream:
             # Start over from the last unit, which always fits, so that the voice carries on.
             self._cached_len, inputs = 0, [*self._previous, *inputs]
         min_codes = 0 if may_end and scripted_codes is None else DRAWS
-        drawn = (await self._generate(inputs, ticket, min_codes=min_codes))[:scripted_codes]
-        self._utterances += 1
-        codes = drawn[: DRAWS - 1]
-        self._cached_len += len(inputs) + len(codes)
-        self._previous = [*own_inputs, *map(self._talker.code_input, codes)]
+        draws = range(EARLY_CODES if is_early else DRAWS)
+        drawn = await self._generate(inputs, ticket, min_codes=min_codes, draws=draws)
+        self._cached_len += len(inputs)
+        self._previous = own_inputs
+        codes = self._keep(drawn[:scripted_codes][: DRAWS - 1])
+        self._early = codes if is_early and len(codes) == EARLY_CODES else []
+        self._utterances += not self._early
         return codes
+
+    @property
+    def has_more_codes(self) -> bool:
+        return bool(self._early)
+
+    async def speak_on(self, ticket: Ticket, scripted_codes: int | None = None) -> list[int]:
+        early, self._early = self._early, []
+        self._cached_len -= 1  # the last draw has not been fed
+        drawn = await self._generate(
+            [self._talker.code_input(early[-1])],
+            ticket,
+            min_codes=0 if scripted_codes is None else DRAWS,
+            history=early,
+            draws=range(EARLY_CODES, DRAWS),
+        )
+        self._cached_len += 1
+        self._utterances += 1
+        return self._keep([*early, *drawn][:scripted_codes][EARLY_CODES : DRAWS - 1])
 
     async def read_on(self, words: Sequence[TalkerInput], ticket: Ticket) -> list[int]:
         """The next codes of ordinary text to speech; fewer than `DRAWS` at its end."""
@@ -163,7 +195,7 @@ class SpeechStream:
 
     async def sound(self, codes: Sequence[int], ticket: Ticket) -> Samples:
         """Queue `codes` and return the audio that is ready, with no padding."""
-        is_eager = self._utterances == 1
+        is_eager = self._utterances <= 1
         enough = LOOK_AHEAD + (_EAGER_CHUNK_CODES if is_eager else CHUNK_CODES)
         self._queued += codes
         pieces = [silence(0)]
@@ -177,6 +209,11 @@ class SpeechStream:
         """The turn's last audio: the codes still queued, and what the vocoder held back."""
         decode = partial(self._decode, len(self._queued), ticket, is_last=True)
         return self._tempo.process(await self._with_memory(decode, ticket), last=True)
+
+    def _keep(self, codes: list[int]) -> list[int]:
+        self._cached_len += len(codes)
+        self._previous = [*self._previous, *map(self._talker.code_input, codes)]
+        return codes
 
     async def _with_memory(self, step: Callable[[], Awaitable[_Result]], ticket: Ticket) -> _Result:
         while True:
@@ -200,6 +237,7 @@ class SpeechStream:
         min_codes: int,
         unfiltered: int = DRAWS,
         history: Sequence[int] = (),
+        draws: range = range(DRAWS),
     ) -> list[int]:
         """The codes drawn before any end code."""
         temperature = self._options.temperature
@@ -212,11 +250,17 @@ class SpeechStream:
             min_codes,
             unfiltered,
             history,
+            draws,
         )
         drawn = await self._stages.scheduler.submit(self._stages.talker, request, ticket)
         return drawn[: [*drawn, self._talker.end_code].index(self._talker.end_code)]
 
     async def _decode(self, count: int, ticket: Ticket, *, is_last: bool) -> Samples:
+        frames = (self.sounded_codes + count) * FRAMES_PER_CODE
+        self._growth = self._stages.memory.grow_flow(self._lease, frames)
+        if not await self._growth:  # the turn is being abandoned
+            del self._queued[LOOK_AHEAD:]
+            return silence(0)
         chunk = Chunk(
             self._queued[: count + LOOK_AHEAD],
             self._cache,
@@ -230,5 +274,6 @@ class SpeechStream:
         self._cache = self._cache.extended(chunk.slots, len(self._options.voice.mel))
         self._state = result.state
         self._chunks += 1
+        self.sounded_codes += count
         del self._queued[:count]
         return result.samples

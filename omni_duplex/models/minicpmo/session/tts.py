@@ -126,9 +126,9 @@ class _Reader:
 
     async def _think(self, prompt: Prompt) -> list[TalkerInput]:
         stages = self._stages
-        context = stages.tts_contexts[self._ticket.priority]
-        request = ExtendRequest(context.pages, 0, [*prompt.prefix, *prompt.suffix])
-        async with context.lock:
+        tokens = [*prompt.prefix, *prompt.suffix]
+        async with stages.tts_contexts[self._ticket.priority].hold(len(tokens)) as pages:
+            request = ExtendRequest(pages, 0, tokens)
             chunks = await stages.thinker.extend(stages.scheduler, request, self._ticket)
         states = [
             Embedded(chunk.hidden, row) for chunk in chunks for row in range(len(chunk.hidden))

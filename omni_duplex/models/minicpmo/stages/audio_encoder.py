@@ -154,12 +154,17 @@ def streaming_mel(cuts: Tensor, unit_index: Tensor, earlier_peak: Tensor) -> tup
 
 # Given the frames that it holds and those to be added, a session's pages for one step.
 AudioCache: TypeAlias = Callable[[int, int, Priority], AbstractAsyncContextManager[Ints]]
+# The same lengths for the next step, and when that is expected.
+Prefetch: TypeAlias = Callable[[int, int, float], None]
 
 
 class AudioStream:
     """One session's place in its microphone stream."""
 
-    def __init__(self, stage: AudioStage, cache: AudioCache) -> None:
+    def __init__(
+        self, stage: AudioStage, cache: AudioCache, prefetch: Prefetch | None = None
+    ) -> None:
+        self._prefetch = prefetch
         self._stage = stage
         self._cache = cache
         self._before = silence(_SAMPLES_BEFORE)
@@ -187,4 +192,8 @@ class AudioStream:
         self._unit_index += 1
         self._retained.append((encoded.peak, encoded.peak_if_oldest))
         self.cached = cached + UNIT_FRAMES
+        if self._prefetch:
+            self._prefetch(
+                self.cached % self._stage.encoder.max_cached, UNIT_FRAMES, asked_s + UNIT_S
+            )
         return encoded.embeddings

@@ -134,6 +134,9 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
         for rows in self._graphs.sizes_to_warm(self.max_rows):
             for history in self._graphs.sizes_to_warm(_HISTORY_BUCKETS[-1], _HISTORY_BUCKETS):
                 self._sound([], rows, history)
+        for width in self._graphs.sizes_to_warm(_VOICE_BUCKETS[-1], _VOICE_BUCKETS):
+            known_mel = self._initial_state.speaker.new_zeros(1, width * FRAMES_PER_CODE, MEL_BINS)
+            self._flow([], 1, width, 0, known_mel)
 
     def _sound(self, items: Sequence[Chunk], rows: int, history: int) -> tuple[Tensor, StreamState]:
         mel, state = self._flow(items, rows, MAX_CHUNK_CODES, history, None)

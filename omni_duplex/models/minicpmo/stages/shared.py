@@ -1,8 +1,8 @@
 """Everything that sessions share: the batched stages, their pools, and the voices."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,7 +19,7 @@ from omni_duplex.models.minicpmo.memory.capacity import TTS_CONTEXT, TTS_TOKENS,
 from omni_duplex.models.minicpmo.memory.speech_memory import SessionVoice, SpeechMemory
 from omni_duplex.models.minicpmo.networks import Networks
 from omni_duplex.models.minicpmo.session.speech_stream import SpeechStages
-from omni_duplex.models.minicpmo.stages.audio_encoder import AudioCache, AudioStage
+from omni_duplex.models.minicpmo.stages.audio_encoder import AudioCache, AudioStage, Prefetch
 from omni_duplex.models.minicpmo.stages.code2wav import Code2WavStage
 from omni_duplex.models.minicpmo.stages.talker import TalkerStage
 from omni_duplex.models.minicpmo.stages.thinker import TwoDraws
@@ -49,15 +49,31 @@ class SessionSlot:
     thinker: Ints
     audio: AudioCache
     release_audio: Callable[[], None]
+    prefetch_audio: Prefetch | None = None
     voice: SessionVoice = field(default_factory=SessionVoice)
 
 
-@dataclass(frozen=True)
 class TtsContext:
-    """Thinker pages for one passage of text to speech at a time."""
+    """Thinker pages for the passages of text to speech, first come, first served."""
 
-    pages: Ints
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    def __init__(self, pages: Ints, page_size: int) -> None:
+        self.pages = pages
+        self.lock = asyncio.Lock()  # held by the first in line
+        self._places = PageAllocator(len(pages), page_size)  # in `pages`, from 1
+        self._has_room = asyncio.Event()
+
+    @asynccontextmanager
+    async def hold(self, tokens: int) -> AsyncIterator[Ints]:
+        async with self.lock:
+            while not self._places.has_room(tokens):
+                self._has_room.clear()
+                await self._has_room.wait()
+            places = self._places.take(tokens)
+        try:
+            yield self.pages[places - 1]
+        finally:
+            self._places.give_back(places)
+            self._has_room.set()
 
 
 class Stages:
@@ -92,7 +108,8 @@ class Stages:
         )
         # Background work is throttled and may hold a lock for seconds, so it has its own context.
         self.tts_contexts = {
-            each: TtsContext(self.thinker.pool.take(TTS_CONTEXT)) for each in Priority
+            each: TtsContext(self.thinker.pool.take(TTS_CONTEXT), platform.page_size)
+            for each in Priority
         }
         self.audio = AudioStage(
             networks.audio, sessions, capacity.resident_audio_caches, capacity.offloads_audio
@@ -126,8 +143,10 @@ class Stages:
         thinker_pages = self.thinker.pool.take(self.max_context)
         if offload := self._offload:
             host_cache = offload.take()
+            swap_in = partial(offload.swap_in, host_cache)
             release = partial(offload.give_back, host_cache)
-            slot = SessionSlot(thinker_pages, partial(offload.swap_in, host_cache), release)
+            prefetch = partial(offload.prefetch, host_cache)
+            slot = SessionSlot(thinker_pages, swap_in, release, prefetch)
         else:
             pages = self.audio.pool.take(self.audio.encoder.max_cached)
             release = partial(self.audio.pool.give_back, pages)

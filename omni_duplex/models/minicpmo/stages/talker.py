@@ -1,4 +1,4 @@
-"""The Talker: the Thinker's words and hidden states to speech codes, 26 draws to a work item.
+"""The Talker: the Thinker's words and hidden states to speech codes, up to 26 draws to a work item.
 
 The draws run on the device with their penalties and masks. The host reads them once, at the end.
 """
@@ -28,6 +28,7 @@ TOP_P, TOP_K, LEAST_KEPT = 0.85, 25, 3  # of ordinary text to speech; duplex tur
 MAX_INPUTS = 1024
 
 _INPUT_BUCKETS = (8, 32, 64, 128, 256, MAX_INPUTS)
+_STEPS_PER_GRAPH = 5  # a step takes the card less time than its launch takes a busy host
 _SHORT_CONTEXT = 1024  # most turns stay within it, where attention needs no merging step
 
 
@@ -109,6 +110,7 @@ class TalkerRequest:
     blocked_draws: int  # how many of the first draws may not be the end code
     unfiltered_draws: int = DRAWS
     history: Sequence[int] = ()
+    draws: range = range(DRAWS)  # an utterance may be drawn in parts, with the same codes
 
 
 class TalkerStage(Stage[TalkerRequest, list[int]]):
@@ -122,9 +124,11 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         self._platform = talker.platform
         self._graphs = Graphs(self._platform)
         self._contexts = sorted({_SHORT_CONTEXT, talker.decoder.config.max_positions})
+        self._most_steps = _STEPS_PER_GRAPH if self._platform.graphs_read_lengths else 1
 
     def fits(self, batch: Sequence[TalkerRequest], item: TalkerRequest) -> bool:
-        return sum(len(each.inputs) for each in batch) + len(item.inputs) <= MAX_INPUTS
+        inputs = sum(len(each.inputs) for each in batch) + len(item.inputs)
+        return inputs <= MAX_INPUTS and item.draws == batch[0].draws
 
     def run(self, items: Sequence[TalkerRequest]) -> Sequence[list[int]]:
         rows, count = self._graphs.pad(len(items)), len(items)
@@ -137,43 +141,54 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         steps = pack_steps([SamplingStep(item.temperature, key=item.key) for item in items], rows)
         limits = np.zeros((2, rows), np.int32)
         limits[:, :count] = np.array([(i.blocked_draws, i.unfiltered_draws) for i in items]).T
-        filters = bool(limits[1, :count].min() < DRAWS)
+        filters, draws = bool(limits[1, :count].min() < DRAWS), items[0].draws
+        # By draw, each with its own noise, and so many draws nearer to its limits.
+        numbers = np.array(draws, np.int32)[:, None]
+        steps, limits = np.tile(steps, (len(draws), 1, 1)), limits - numbers[..., None]
+        steps[:, 3] += numbers * KEY_STRIDE
 
         inputs = self._graphs.pad(
             max(sum(len(item.inputs) for item in items), rows), _INPUT_BUCKETS
         )
         hidden = self._prefill(items, BatchShape(rows, inputs, inputs, width))
-        first = (hidden, self._platform.upload(recent), steps, limits, filters)
-        drawn = [self._graphs.run(self._draw, *first)[0]]
+        first = (hidden, self._platform.upload(recent), steps[0], limits[0], filters)
+        (window,) = self._graphs.run(self._draw, *first)
 
         last = [Row(item.pages, int(end), 1) for item, end in zip(items, ends, strict=True)]
         metadata = self.pool.batch_metadata(last, BatchShape(rows, rows, 1, width), causal=True)
-        for _ in range(1, DRAWS):
-            steps[3] += KEY_STRIDE
-            limits -= 1
-            drawn += self._graphs.run(self._step, drawn[-1], metadata, steps, limits, filters)
-            metadata = self._advanced(metadata, count)
-        codes: list[list[int]] = torch.stack(drawn, 1)[:count, :, -1].tolist()
+        drawn, at = [window[:, -1:]], 1
+        while at < len(draws):
+            size = self._most_steps if at + self._most_steps <= len(draws) else 1
+            plans = [self._advanced(metadata, count, by) for by in range(at - 1, at - 1 + size)]
+            options = steps[at : at + size], limits[at : at + size], filters
+            (window,) = self._graphs.run(self._steps, window, *options, *plans)
+            drawn.append(window[:, -size:])
+            at += size
+        codes: list[list[int]] = torch.cat(drawn, 1)[:count].tolist()
         return codes
 
     def warm_up(self) -> None:
-        """Captures what turns and text to speech use at the start; longer turns on first use."""
-        width = self.pool.pages_for(self._contexts[0])
-        for rows in self._graphs.sizes_to_warm(self.max_rows):
-            for inputs in self._graphs.sizes_to_warm(max(16 * rows, 32), _INPUT_BUCKETS):
-                if inputs >= rows:
-                    hidden = self._prefill([], BatchShape(rows, inputs, inputs, width))
-            recent = self._platform.upload(np.zeros((rows, REPETITION_WINDOW), np.int64))
-            metadata = BatchMetadata.empty(BatchShape(rows, rows, 1, width), causal=True)
-            for filters in (False, True):
-                options = pack_steps([], rows), np.zeros((2, rows), np.int32), filters
-                self._graphs.run(self._draw, hidden, recent, *options)
-                self._graphs.run(self._step, recent, metadata, *options)
+        for context in self._graphs.sizes_to_warm(self._contexts[-1], self._contexts):
+            for rows in self._graphs.sizes_to_warm(self.max_rows):
+                self._warm_up(rows, self.pool.pages_for(context))
 
-    def _advanced(self, metadata: BatchMetadata, count: int) -> BatchMetadata:
-        """The same rows, one position on."""
+    def _warm_up(self, rows: int, width: int) -> None:
+        for inputs in self._graphs.sizes_to_warm(MAX_INPUTS, _INPUT_BUCKETS):
+            if inputs >= rows:
+                hidden = self._prefill([], BatchShape(rows, inputs, inputs, width))
+        recent = self._platform.upload(np.zeros((rows, REPETITION_WINDOW), np.int64))
+        metadata = BatchMetadata.empty(BatchShape(rows, rows, 1, width), causal=True)
+        steps, limits = pack_steps([], rows), np.zeros((2, rows), np.int32)
+        for filters in (False, True):
+            self._graphs.run(self._draw, hidden, recent, steps, limits, filters)
+            for size in {1, self._most_steps}:
+                options = np.stack([steps] * size), np.stack([limits] * size), filters
+                self._graphs.run(self._steps, recent, *options, *[metadata] * size)
+
+    def _advanced(self, metadata: BatchMetadata, count: int, by: int) -> BatchMetadata:
+        """The same rows, that many positions on."""
         is_real, size = np.arange(len(metadata.slots)) < count, self.pool.page_size
-        positions = metadata.positions + is_real
+        positions = metadata.positions + is_real * np.int32(by)
         pages = metadata.page_table[np.arange(len(positions)), positions // size]
         slots = pages * size + positions % size
         return replace(metadata, kv_lengths=positions + is_real, slots=slots, positions=positions)
@@ -194,11 +209,14 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         last = (plan.query_starts[1:] - 1).clamp(min=0)
         return [self.talker.decoder(x, self.pool.layers, plan).index_select(0, last)]
 
-    def _step(
-        self, recent: Tensor, plan: AttentionPlan, steps: Tensor, limits: Tensor, filters: bool
+    def _steps(
+        self, recent: Tensor, steps: Tensor, limits: Tensor, filters: bool, *plans: AttentionPlan
     ) -> Sequence[Tensor]:
-        hidden = self.talker.decoder(self.talker.embed_codes(recent[:, -1]), self.pool.layers, plan)
-        return self._draw(hidden, recent, steps, limits, filters)
+        for plan, own_steps, own_limits in zip(plans, steps, limits, strict=True):
+            x = self.talker.embed_codes(recent[:, -1])
+            hidden = self.talker.decoder(x, self.pool.layers, plan)
+            (recent,) = self._draw(hidden, recent, own_steps, own_limits, filters)
+        return [recent]
 
     def _draw(
         self, hidden: Tensor, recent: Tensor, steps: Tensor, limits: Tensor, filters: bool
