@@ -7,7 +7,7 @@ the listener's audio has played, so on a busy device they stay small rather than
 import time
 
 from omni_duplex.core.playback import PlaybackClock
-from omni_duplex.core.priority import Ticket
+from omni_duplex.core.priority import Priority, Ticket
 
 MAX_CHUNK_FRAMES = 16
 
@@ -15,14 +15,17 @@ MAX_CHUNK_FRAMES = 16
 class Pacing:
     def __init__(self, ticket: Ticket, first_chunk_frames: int) -> None:
         self._ticket = ticket
-        self._playback = PlaybackClock()
+        # A session's ticket says when its listener needs this speech. Other listeners need it now.
+        self._needed_s = ticket.deadline_s if ticket.priority is Priority.SESSION else None
+        self._playback = PlaybackClock(self._needed_s)
         self._chunk_frames = first_chunk_frames
         self._sent_frames = 0
 
     @property
     def ticket(self) -> Ticket:
-        """Each step before the first audio is due at once."""
-        return self._ticket if self._sent_frames else self._ticket.until(time.monotonic())
+        if self._sent_frames or self._needed_s is not None:
+            return self._ticket
+        return self._ticket.until(time.monotonic())
 
     def ends_chunk(self, frame_count: int) -> bool:
         is_late = self._sent_frames > 0 and time.monotonic() >= self._ticket.deadline_s
@@ -33,4 +36,5 @@ class Pacing:
         self._sent_frames += frame_count
         self._chunk_frames = min(self._sent_frames, MAX_CHUNK_FRAMES) or self._chunk_frames
         self._playback.add(duration_s)
-        self._ticket = self._ticket.until(time.monotonic() + self._playback.left_s / 3)
+        due_s = time.monotonic() + self._playback.left_s / 3
+        self._ticket = self._ticket.until(max(due_s, self._needed_s or due_s))

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from functools import partial
 from itertools import count
 
 import torch
@@ -22,6 +23,8 @@ from omni_duplex.models.qwen3_tts.stages.cloning import ClonedVoice
 from omni_duplex.models.qwen3_tts.text_feed import TextFeed
 from omni_duplex.models.qwen3_tts.tokens import Encode
 from omni_duplex.models.voice_catalog import DEFAULT_ALIAS, VoiceCatalog
+
+_SHORT_CHARACTERS = 300
 
 
 class Qwen3Tts:
@@ -70,7 +73,9 @@ class Qwen3Tts:
                             yield SpeechChunk(samples)
 
     async def _parts(self, text: str) -> AsyncGenerator[Passage | float, None]:
-        if not (parts := await asyncio.to_thread(passages_and_pauses, text, self.encode)):
+        cut = partial(passages_and_pauses, text, self.encode)
+        # Two changes of thread would take longer than a short text does.
+        if not (parts := cut() if len(text) <= _SHORT_CHARACTERS else await asyncio.to_thread(cut)):
             raise Refused("invalid_value", "There is nothing to speak in the text.", "input")
         for part in parts:
             yield part

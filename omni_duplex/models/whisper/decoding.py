@@ -24,6 +24,7 @@ from omni_duplex.models.whisper.slots import Slot, Slots
 from omni_duplex.models.whisper.tokens import SCRIPT
 
 MAX_TOKENS_PER_S = 14  # scripts with several tokens to a letter come close to this
+_MOST_OVERDUE_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -141,5 +142,10 @@ class GreedyDecoder:
 
 
 def _for_next_step(ticket: Ticket) -> Ticket:
-    """Background windows keep their deadlines, and so the oldest finishes first."""
-    return ticket.not_overdue() if ticket.priority is Priority.SESSION else ticket
+    """Background windows keep their deadlines, and so the oldest finishes first.
+
+    So does a turn, up to a point: a long one must not put all its steps before others' work.
+    """
+    if ticket.priority is Priority.BACKGROUND:
+        return ticket
+    return ticket.until(max(ticket.deadline_s, time.monotonic() - _MOST_OVERDUE_S))
