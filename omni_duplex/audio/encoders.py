@@ -55,37 +55,48 @@ class Encoder:
     def __init__(
         self, file_format: FileFormat, *, streamed: bool, rate_hz: int = OUTPUT_RATE_HZ
     ) -> None:
-        recipe = _RECIPES[file_format]
         self._sink = _Pipe() if streamed else io.BytesIO()
-        # bitexact: no random stream serial and no version tag, so equal audio gives equal bytes.
-        options = {"fflags": "+bitexact", "flush_packets": "1", **recipe.options}
-        self._container = av.open(self._sink, "w", recipe.container, container_options=options)
-        stream = self._container.add_stream(recipe.codec, rate_hz, layout="mono")
-        assert isinstance(stream, av.AudioStream)
-        stream.bit_rate = recipe.bit_rate * rate_hz // OUTPUT_RATE_HZ
-        self._rate_hz = rate_hz
         self._resampler = Resampler(OUTPUT_RATE_HZ, rate_hz)
-        self._stream = stream
-        self._sample_count = 0
-        self._container.start_encoding()
+        self._muxer = None if file_format == "pcm" else _Muxer(self._sink, file_format, rate_hz)
 
     def process(self, samples: Samples, last: bool = False) -> bytes:
         """The bytes that are ready. `last` ends the file."""
-        if len(samples := self._resampler.process(samples, last)):
-            levels = np.frombuffer(encode_pcm(samples, "pcm16"), np.int16)
-            frame = av.AudioFrame.from_ndarray(levels[None], "s16", "mono")
-            frame.sample_rate, frame.pts = self._rate_hz, self._sample_count
-            self._sample_count += len(samples)
-            self._container.mux(self._stream.encode(frame))
-        if last:
-            self._container.mux(self._stream.encode(None))
-            self._container.close()
-        elif self._sink.seekable():
+        pcm = encode_pcm(self._resampler.process(samples, last), "pcm16")
+        if self._muxer:
+            self._muxer.write(pcm, last)
+        else:
+            self._sink.write(pcm)
+        if self._sink.seekable() and not last:
             return b""
         ready = self._sink.getvalue()
         self._sink.seek(0)
         self._sink.truncate()
         return ready
+
+
+class _Muxer:
+    def __init__(self, sink: io.BytesIO, file_format: FileFormat, rate_hz: int) -> None:
+        recipe = _RECIPES[file_format]
+        # bitexact: no random stream serial and no version tag, so equal audio gives equal bytes.
+        options = {"fflags": "+bitexact", "flush_packets": "1", **recipe.options}
+        self._container = av.open(sink, "w", recipe.container, container_options=options)
+        stream = self._container.add_stream(recipe.codec, rate_hz, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        stream.bit_rate = recipe.bit_rate * rate_hz // OUTPUT_RATE_HZ
+        self._rate_hz = rate_hz
+        self._stream = stream
+        self._sample_count = 0
+        self._container.start_encoding()
+
+    def write(self, pcm: bytes, last: bool) -> None:
+        if len(levels := np.frombuffer(pcm, np.int16)):
+            frame = av.AudioFrame.from_ndarray(levels[None], "s16", "mono")
+            frame.sample_rate, frame.pts = self._rate_hz, self._sample_count
+            self._sample_count += len(levels)
+            self._container.mux(self._stream.encode(frame))
+        if last:
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
 
 
 def encode_file(samples: Samples, file_format: FileFormat) -> bytes:
