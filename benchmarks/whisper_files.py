@@ -59,9 +59,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--model", type=Path, default=FIXTURES / "whisper-turbo-layout")
-    parser.add_argument("--files", type=int, default=16)
+    parser.add_argument("--files", type=int, default=32)
     parser.add_argument("--file-s", type=int, default=300, help="a multiple of 30")
-    parser.add_argument("--concurrency", type=int, default=8, help="requests at once")
+    parser.add_argument("--concurrency", type=int, default=16, help="requests at once")
     parser.add_argument("--repeats", type=int, default=2, help="of the upload; the best counts")
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[32, 160], help="likewise")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the log goes beside it")

@@ -24,7 +24,7 @@ from omni_duplex.runtime.decoding import decode_upload
 
 # A small upload can decode to a hundred megabytes, so only a few long ones are held at a time.
 _SHORT_S = 120
-_LONG_AT_ONCE = 2
+_LONG_AT_ONCE = 8
 _MAX_LANGUAGES = 128
 
 _Language = Annotated[str, Field(max_length=64)]
