@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import httpx
@@ -14,6 +15,7 @@ from omni_duplex.client import Realtime, ServerError
 
 _PEAK_MEMORY = re.compile(r"^omni_duplex_device_memory_peak_bytes(?:\{.*\})? (\S+)", re.MULTILINE)
 _OPEN_TIMEOUT_S = 120
+_tls_context = cache(httpx.create_ssl_context)  # making one takes 20 ms
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Target:
             base_url=self.url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
             timeout=timeout_s,
+            verify=_tls_context(),
             # Drop an idle connection well before the server does, or a request may meet its close.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
         )

@@ -3,12 +3,15 @@
 import asyncio
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack
 from dataclasses import asdict, fields
 from itertools import cycle
 from pathlib import Path
 from random import Random
 from typing import Any
+
+import httpx
 
 from omni_duplex.bench.clips import data_url
 from omni_duplex.bench.pacing import without_garbage_collection
@@ -74,11 +77,19 @@ async def _measure(arguments: Namespace) -> Result:
     runs: list[Result] = []
     result = new_result("speech", model, load=load, goal=asdict(goal), runs=runs)
 
-    async with target.http() as http:
+    async with AsyncExitStack() as stack:
+        idle: list[httpx.AsyncClient] = []
+
+        async def post(text: str) -> AsyncIterator[bytes]:
+            """With a client to itself: one client's work grows with the square of its requests."""
+            http = idle.pop() if idle else await stack.enter_async_context(target.http())
+            async for pcm in over_http(http, text, body):
+                yield pcm
+            idle.append(http)
 
         def speaking(upcoming: Iterator[str]) -> traffic.Speak:
             if arguments.route == "http":
-                return lambda: over_http(http, next(upcoming), body)
+                return lambda: post(next(upcoming))
             return lambda: over_socket(target, next(upcoming), body)
 
         for _ in range(arguments.num_warmups):
