@@ -24,7 +24,7 @@ from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.memory import capacity
 from omni_duplex.models.minicpmo.memory.flow_cache import MAX_CHUNK_FRAMES, FlowCache, turn_slots
 from omni_duplex.models.minicpmo.stages.code2wav import StreamState
-from omni_duplex.models.minicpmo.stages.voices import VoicePrompt
+from omni_duplex.models.minicpmo.stages.voices import MAX_VOICE_FRAMES, VoicePrompt
 
 TALKER_STARTING_TOKENS = 128
 # A turn grows its Talker context only while this much stays free for others to start with.
@@ -271,6 +271,8 @@ def _starting_slots(claim: _Claim) -> int:
 
 def _can_all_end(free: int, turn: tuple[int, int], others: Sequence[Lease]) -> bool:
     """`turn` is the slots that one more may yet need, and those that it holds."""
+    if free >= turn_slots(MAX_VOICE_FRAMES):  # the usual case, and enough for any turn
+        return True
     free += sum(len(each.slots) for each in others if each.rank is not Rank.DUPLEX)
     growing = ((each.slots_to_come, len(each.slots)) for each in others if each.rank is Rank.DUPLEX)
     for to_come, held in sorted([turn, *growing]):
