@@ -8,6 +8,7 @@ import pytest
 from omni_duplex.core.outputs import Audio, Text
 from omni_duplex.core.settings import ReadAloud, Sampling
 from omni_duplex.models.minicpmo.options import Script
+from omni_duplex.models.minicpmo.session.speech_stream import SpeechStream
 from omni_duplex.models.minicpmo.stages.code2wav import CODE_SAMPLES, Chunk
 from tests.support import minicpmo as traces
 from tests.support.priority import urgent
@@ -76,3 +77,18 @@ async def test_by_default_only_a_lone_turn_without_a_seed_starts_early(model):
     other = stages.speech.memory.claim(await stages.voices.get(None, urgent()))
     assert await first_codes(settings) == 21
     stages.speech.memory.release(other)
+
+
+async def test_a_cancel_behind_the_first_piece_sounds_no_more(model, monkeypatch):
+    settings, log = duplex(speaks=True, early_audio=True, script=script(25)), traces.watch()
+    speak_on = SpeechStream.speak_on
+
+    async def cancelling(*arguments):
+        conversation.cancel(conversation._response.id)
+        return await speak_on(*arguments)
+
+    monkeypatch.setattr(SpeechStream, "speak_on", cancelling)
+    async with opened(model, settings) as conversation:
+        told = await unit(conversation)
+    assert [len(each.samples) for each in told if isinstance(each, Audio)] == [2 * CODE_SAMPLES]
+    assert len(traces.of_kind(log, Chunk)) == 1

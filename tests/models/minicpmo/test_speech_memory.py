@@ -14,6 +14,7 @@ from omni_duplex.core.model import ResponseRequest, SpeechRequest
 from omni_duplex.core.priority import Priority
 from omni_duplex.core.settings import ReadAloud, Sampling, Voice
 from omni_duplex.models.minicpmo.memory.speech_memory import Rank
+from omni_duplex.models.minicpmo.options import Script
 from omni_duplex.models.minicpmo.session import speech_stream
 from omni_duplex.models.minicpmo.stages import voices
 from omni_duplex.models.minicpmo.stages.code2wav import Chunk
@@ -198,3 +199,21 @@ async def test_a_sessions_text_is_read_before_background_text(model, stages, mon
     assert in_background == {False}
     for claim in reversed(stalled):
         memory.release(claim)
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+async def test_a_turn_that_waits_to_grow_goes_on_or_can_be_cancelled(model, stages, cancels):
+    memory, script = stages.speech.memory, Script(listen_units=0, speak_units=9)
+    async with opened(model, duplex(speaks=True, script=script)) as conversation:
+        first = await unit(conversation)
+        hogged = memory._take_slots(memory._available_slots(set()))
+        waiting = asyncio.create_task(unit(conversation))
+        while not memory._growths:  # noqa: ASYNC110 - nothing announces it
+            await asyncio.sleep(0.01)
+        if cancels:
+            conversation.cancel(first[0].response_id)
+            assert (await waiting)[-1].is_listen
+        memory._slots.give_back(hogged)
+        memory._grant()
+        sizes = [len(each.samples) for each in await waiting if isinstance(each, outputs.Audio)]
+    assert sizes == ([] if cancels else [24_000])

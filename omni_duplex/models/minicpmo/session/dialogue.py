@@ -345,6 +345,8 @@ class Dialogue:
 
     async def _speak_on(self, speech: SpeechStream, scripted_codes: int | None) -> FrameOutput:
         codes = await speech.speak_on(self._ticket, scripted_codes)
+        if self.is_interrupted:
+            return FrameOutput()
         samples = await speech.sound(codes, self._ticket)
         missing = (CHUNK_CODES - speech.sounded_codes) * CODE_SAMPLES
         return FrameOutput(is_listen=False, samples=samples, short_by_samples=missing)
