@@ -19,9 +19,9 @@ async def test_a_plain_file_gives_the_decoders_samples(source_hz, monkeypatch):
     monkeypatch.setattr(decoding, "decode_pieces", None)
     data = wav_file(NOISE, source_hz)
     samples = await decoding.decode_upload(data, 16_000, 60, background())
-    np.testing.assert_allclose(
-        samples, decode_file(data, 16_000, 60, "file"), atol=1e-6, strict=True
-    )
+    expected = decode_file(data, 16_000, 60, "file")
+    assert (samples.shape, samples.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(samples, expected, atol=1e-6)
     with pytest.raises(AudioTooLong, match="limit of 6 s"):
         await decoding.decode_upload(data, 16_000, 6, background())
 

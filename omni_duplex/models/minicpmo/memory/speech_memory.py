@@ -238,10 +238,8 @@ class SpeechMemory:
             self._voices[digest] = ResidentVoice(cache)
         self._voices.move_to_end(digest)
         self._voices[digest].users += 1
-        own, pages = (
-            self._take_slots(_starting_slots(claim)),
-            self._talker.take(claim.talker_tokens),
-        )
+        own = self._take_slots(_starting_slots(claim))
+        pages = self._talker.take(claim.talker_tokens)
         self._leases.append(Lease(self._voices[digest], own, pages, claim.rank))
         return self._leases[-1]
 

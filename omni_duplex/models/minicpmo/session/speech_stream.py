@@ -83,9 +83,7 @@ class SpeechStream:
         self._utterances = 0
         self._chunks = 0
         self._growth: asyncio.Future[bool] | None = None
-        self._early: list[
-            int
-        ] = []  # the first codes of an utterance whose others are still to come
+        self._early: list[int] = []  # an utterance's first codes, while the others are to come
         self.sounded_codes = 0
 
     async def begin(self, ticket: Ticket) -> bool:
