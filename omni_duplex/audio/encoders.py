@@ -17,8 +17,8 @@ FileFormat: TypeAlias = Literal["mp3", "wav", "flac", "opus", "aac", "pcm"]
 @dataclass(frozen=True)
 class _Recipe:
     media_type: str
-    container: str
-    codec: str
+    container: str = ""  # raw PCM has neither
+    codec: str = ""
     bit_rate: int = 0
     options: dict[str, str] = field(default_factory=dict)
 
@@ -30,7 +30,7 @@ _RECIPES: dict[FileFormat, _Recipe] = {
     # By default Ogg holds back seconds of audio to fill a page.
     "opus": _Recipe("audio/ogg", "ogg", "libopus", 48_000, {"page_duration": "60000"}),
     "aac": _Recipe("audio/aac", "adts", "aac", 64_000),
-    "pcm": _Recipe("audio/pcm", "s16le", "pcm_s16le"),
+    "pcm": _Recipe("audio/pcm"),
 }
 
 
@@ -55,9 +55,10 @@ class Encoder:
     def __init__(
         self, file_format: FileFormat, *, streamed: bool, rate_hz: int = OUTPUT_RATE_HZ
     ) -> None:
+        recipe = _RECIPES[file_format]
         self._sink = _Pipe() if streamed else io.BytesIO()
         self._resampler = Resampler(OUTPUT_RATE_HZ, rate_hz)
-        self._muxer = None if file_format == "pcm" else _Muxer(self._sink, file_format, rate_hz)
+        self._muxer = _Muxer(self._sink, recipe, rate_hz) if recipe.container else None
 
     def process(self, samples: Samples, last: bool = False) -> bytes:
         """The bytes that are ready. `last` ends the file."""
@@ -75,8 +76,7 @@ class Encoder:
 
 
 class _Muxer:
-    def __init__(self, sink: io.BytesIO, file_format: FileFormat, rate_hz: int) -> None:
-        recipe = _RECIPES[file_format]
+    def __init__(self, sink: io.BytesIO, recipe: _Recipe, rate_hz: int) -> None:
         # bitexact: no random stream serial and no version tag, so equal audio gives equal bytes.
         options = {"fflags": "+bitexact", "flush_packets": "1", **recipe.options}
         self._container = av.open(sink, "w", recipe.container, container_options=options)

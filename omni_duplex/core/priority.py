@@ -33,9 +33,9 @@ class Ticket:
     def until(self, deadline_s: float) -> "Ticket":
         return Ticket(self.priority, deadline_s, self.lead_s)
 
-    def not_overdue(self) -> "Ticket":
+    def not_overdue(self, by_s: float = 0) -> "Ticket":
         """For one slice of a long job: being late must not put all of it before others' work."""
-        return self.until(max(self.deadline_s, time.monotonic()))
+        return self.until(max(self.deadline_s, time.monotonic() - by_s))
 
 
 class SessionTickets:

@@ -115,11 +115,8 @@ class KvOffload:
         self, host_cache: HostCache, cached_len: int, extend_len: int, due_s: float
     ) -> None:
         await asyncio.sleep(due_s - _PREFETCH_LEAD_S - time.monotonic())
-        pool = self._pool
-        if (
-            pool.used_count + pool.pages_for(cached_len + extend_len)
-            > _PREFETCH_SHARE * pool.page_count
-        ):
+        used_count = self._pool.used_count + self._pool.pages_for(cached_len + extend_len)
+        if used_count > _PREFETCH_SHARE * self._pool.page_count:
             return
         loading = host_cache.prefetched = self._begin_loading(host_cache, cached_len, extend_len)
         try:

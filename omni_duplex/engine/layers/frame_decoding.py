@@ -57,11 +57,8 @@ class FrameDecoding:
 
     def _attend_densely(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan) -> Tensor:
         """Causal, as [T, H, D], for devices whose graphs hold only one set of lengths."""
-        rows, count, (kv_heads, head_size) = (
-            len(plan.host.kv),
-            plan.max_queries,
-            cache.keys.shape[2:],
-        )
+        rows, count = len(plan.host.kv), plan.max_queries
+        kv_heads, head_size = cache.keys.shape[2:]
         # The query heads that share a key head stand in the place of tokens: [B, H / G, G, D].
         grouped = queries.view(rows, count, kv_heads, -1, head_size).transpose(2, 3)
         attended = [

@@ -146,6 +146,4 @@ def _for_next_step(ticket: Ticket) -> Ticket:
 
     So does a turn, up to a point: a long one must not put all its steps before others' work.
     """
-    if ticket.priority is Priority.BACKGROUND:
-        return ticket
-    return ticket.until(max(ticket.deadline_s, time.monotonic() - _MOST_OVERDUE_S))
+    return ticket.not_overdue(_MOST_OVERDUE_S) if ticket.priority is Priority.SESSION else ticket
