@@ -1,10 +1,15 @@
 """The stage that extends sequences by tokens and embeddings, and proposes each one's next token.
 
 Prefill chunks and single decode steps of different sessions share a batch.
+
+A request may foresee what its proposals will become. That token's forward pass then starts at once,
+and its session decides while the device works. The batch after it has only to sample, and starts
+the next pass in turn, which the requests that came without one join.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -78,11 +83,25 @@ class ExtendRequest:
     tokens: Sequence[Token]
     # How to sample after each of the last tokens: none, one, or two if the last is a guess.
     steps: Sequence[SamplingStep] = ()
+    # From the proposals to the tokens that they will likely become: any guess that holds, then the
+    # next to be fed. Empty if there will be none. It is called on the device's thread.
+    foresee: Callable[[Sequence[int]], Sequence[int]] | None = None
+    hidden: Tensor | None = None  # [tokens, C], if their forward pass has been started
 
 
 class ExtendResult(NamedTuple):
     hidden: Tensor  # [tokens, C], after the final norm
-    proposals: Sequence[int]  # one for each step
+    proposals: Sequence[int]  # one for each step; none if the request has to come again
+    ahead: ExtendRequest | None = None  # the foreseen token, with its `hidden`
+
+
+class _MoveStage(Stage[Callable[[], None], None]):
+    name = "move"
+    max_rows = 4
+    fills_gaps = True
+
+    def run(self, items: Sequence[Callable[[], None]]) -> Sequence[None]:
+        return [move() for move in items]
 
 
 class DecoderStage(Stage[ExtendRequest, ExtendResult]):
@@ -108,6 +127,7 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
         self._max_pages = pool.pages_for(max_context)
         self._sample = sample or self._platform.sample
         self._graphs = Graphs(self._platform)
+        self._moves = _MoveStage()
 
     async def extend(
         self, scheduler: Scheduler, request: ExtendRequest, ticket: Ticket
@@ -116,13 +136,24 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
         results, count, start = [], len(request.tokens), 0
         # Cut from the end, so that the last chunk holds every token that has a step.
         for end in reversed(range(count, 0, -self._platform.max_batch_tokens)):
-            steps = request.steps if end == count else ()
-            chunk = ExtendRequest(
-                request.pages, request.cached_len + start, request.tokens[start:end], steps
-            )
-            results.append(await scheduler.submit(self, chunk, ticket))
+            chunk = request
+            if end - start < count:
+                tokens, cached_len = request.tokens[start:end], request.cached_len + start
+                chunk = ExtendRequest(request.pages, cached_len, tokens)
+                if end == count:
+                    chunk = replace(chunk, steps=request.steps, foresee=request.foresee)
+            result = await scheduler.submit(self, chunk, ticket)
+            if len(result.proposals) < len(chunk.steps):
+                result = await scheduler.submit(self, replace(chunk, hidden=result.hidden), ticket)
+            results.append(result)
             start = end
         return results
+
+    async def shift(
+        self, scheduler: Scheduler, pages: Ints, source: int, target: int, count: int, due: Ticket
+    ) -> None:
+        move: Callable[[], None] = partial(self.move, pages, source, target, count)
+        await scheduler.submit(self._moves, move, due)
 
     def move(self, pages: Ints, source: int, target: int, count: int) -> None:
         """Shift `count` cached tokens of one sequence. For the device's thread."""
@@ -145,7 +176,25 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
         return tokens <= self._platform.max_batch_tokens
 
     def run(self, items: Sequence[ExtendRequest]) -> Sequence[ExtendResult]:
-        counts = [len(item.tokens) for item in items]
+        states = {at: item.hidden for at, item in enumerate(items) if item.hidden is not None}
+        states = states or dict(enumerate(self._feed(items)))
+        proposals = self._propose_for({at: (items[at], hidden) for at, hidden in states.items()})
+        # The device idles from here until the next pass is launched.
+        unfed = {at: item for at, item in enumerate(items) if at not in states}
+        foreseen = {at: each for at in proposals if (each := _foresee(items[at], proposals[at]))}
+        following = unfed | foreseen
+        started = dict(zip(following, self._feed(list(following.values())), strict=True))
+        ahead = {at: replace(each, hidden=started[at]) for at, each in foreseen.items()}
+        states = started | states
+        return [
+            ExtendResult(states[at], proposals.get(at, ()), ahead.get(at))
+            for at in range(len(items))
+        ]
+
+    def _feed(self, items: Sequence[ExtendRequest]) -> Sequence[Tensor]:
+        """Start a forward pass. Gives each request's hidden states."""
+        if not (counts := [len(item.tokens) for item in items]):
+            return []
         if max(counts) == 1 and all(isinstance(item.tokens[0], int) for item in items):
             rows = self._graphs.pad(len(items))
             shape = BatchShape(rows, rows, 1, self._max_pages)
@@ -153,15 +202,20 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
             rows = self._graphs.pad(len(items), _PREFILL_ROW_BUCKETS)
             tokens = self._graphs.pad(max(sum(counts), rows), _TOKEN_BUCKETS)
             shape = BatchShape(rows, tokens, tokens, self._max_pages)
-        hidden, picked = self._decode(items, shape)
-        steps = [step for item in items for step in item.steps]
-        proposed = self._propose(picked[: self._graphs.pad(len(steps))], steps) if steps else None
-        rows_hidden = torch.split(hidden[: sum(counts)], counts)  # while the device works
-        proposals = iter([] if proposed is None else proposed.tolist())
-        return [
-            ExtendResult(each, [next(proposals) for _ in item.steps])
-            for item, each in zip(items, rows_hidden, strict=True)
+        hidden = self._decode(items, shape)
+        return torch.split(hidden, [*counts, shape.tokens - sum(counts)])[:-1]
+
+    def _propose_for(self, fed: dict[int, tuple[ExtendRequest, Tensor]]) -> dict[int, list[int]]:
+        asking = {at: each for at, each in fed.items() if each[0].steps}
+        if not (steps := [step for item, _ in asking.values() for step in item.steps]):
+            return {}
+        picked = [
+            hidden if len(item.tokens) == len(item.steps) else hidden[-len(item.steps) :]
+            for item, hidden in asking.values()
         ]
+        padding = self.vocabulary.table[: self._graphs.pad(len(steps)) - len(steps)]
+        drawn = iter(self._propose(torch.cat([*picked, padding]), steps).tolist())
+        return {at: [next(drawn) for _ in item.steps] for at, (item, _) in asking.items()}
 
     def warm_up(self) -> None:
         """Capture every shape. The rows are all padding, so no session's pages are touched."""
@@ -177,28 +231,22 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
             for step in (SamplingStep(), SamplingStep(temperature=1, top_k=1)):
                 self._propose(hidden, [step])
 
-    def _decode(self, items: Sequence[ExtendRequest], shape: BatchShape) -> Sequence[Tensor]:
-        """Hidden states: of every token, and of those that are to be sampled after."""
+    def _decode(self, items: Sequence[ExtendRequest], shape: BatchShape) -> Tensor:
         rows = [Row(item.pages, item.cached_len, len(item.tokens)) for item in items]
         metadata = self.pool.batch_metadata(rows, shape, causal=True)
-        ends = zip(items, metadata.query_starts[1:].tolist(), strict=False)
-        places = [place for item, end in ends for place in range(end - len(item.steps), end)]
-        picks = np.zeros(_MOST_STEPS * shape.rows, np.int32)
-        picks[: len(places)] = places
         tokens = [token for item in items for token in item.tokens]
         if shape.max_queries == 1 and all(isinstance(token, int) for token in tokens):
             # The device idles until this launch, so the graph itself looks the tokens up.
             ids = np.array([*tokens, *[0] * (shape.tokens - len(tokens))], np.int32)
-            return self._graphs.run(self._step, ids, metadata, picks)
+            return self._graphs.run(self._step, ids, metadata)[0]
         embeddings = look_up(self._platform, self.vocabulary.table, tokens, shape.tokens)
-        return self._graphs.run(self._forward, embeddings, metadata, picks)
+        return self._graphs.run(self._forward, embeddings, metadata)[0]
 
-    def _step(self, ids: Tensor, plan: AttentionPlan, picks: Tensor) -> Sequence[Tensor]:
-        return self._forward(self.vocabulary.table.index_select(0, ids), plan, picks)
+    def _step(self, ids: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
+        return self._forward(self.vocabulary.table.index_select(0, ids), plan)
 
-    def _forward(self, embeddings: Tensor, plan: AttentionPlan, picks: Tensor) -> Sequence[Tensor]:
-        hidden = self.decoder(embeddings, self.pool.layers, plan)
-        return hidden, hidden.index_select(0, picks)
+    def _forward(self, embeddings: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
+        return [self.decoder(embeddings, self.pool.layers, plan)]
 
     def _move(self, sources: Tensor, targets: Tensor, shift: Tensor) -> Sequence[Tensor]:
         self.decoder.move(self.pool.layers, sources, targets, shift)
@@ -216,3 +264,10 @@ class DecoderStage(Stage[ExtendRequest, ExtendResult]):
         operands = sampling.unpack_steps(steps, len(hidden), candidates)
         operands = operands._replace(penalty=sampling.unpack_factors(factors))
         return [self._sample(self.vocabulary.head(hidden), operands)]
+
+
+def _foresee(item: ExtendRequest, proposals: Sequence[int]) -> ExtendRequest | None:
+    if not (item.foresee and (tokens := item.foresee(proposals))):
+        return None
+    cached_len = item.cached_len + len(item.tokens) - len(item.steps) + len(tokens)
+    return ExtendRequest(item.pages, cached_len, tokens[-1:])

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import torch
@@ -72,7 +73,8 @@ def pack_factors(steps: Sequence[SamplingStep], rows: int) -> Ints:
     for row, step in enumerate(steps):
         if count := len(step.factors):
             table[0, row, :count] = list(step.factors)
-            factors[:, row, :count] = np.array(list(step.factors.values()), np.float32).T
+            pairs = np.fromiter(chain.from_iterable(step.factors.values()), np.float32, 2 * count)
+            factors[:, row, :count] = pairs.reshape(count, 2).T
             table[:, row, count:] = table[:, row, :1]
     return table
 

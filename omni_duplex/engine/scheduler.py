@@ -7,7 +7,8 @@ when one of its sessions needs another token. Later arrivals gather into the nex
 along meanwhile in any batch of the stage that they are waiting for.
 
 Between two batches, the sessions that got results submit their next items. When that takes long
-and the next batch is large without them, it starts first, and they do so while it runs.
+and the next batch is large without them, it starts first, and they do so while it runs. Otherwise
+a card would idle meanwhile, so a batch with `Deferred` results has later work queued behind it.
 
 Background work has a queue of its own, and runs only between the sessions' rounds.
 """
@@ -23,6 +24,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -46,6 +48,7 @@ class Stage(ABC, Generic[Item, Result]):
     name: str
     max_rows: int
     depth = 0  # its place in a pipeline; among equals, the deadline decides
+    fills_gaps = False  # its batches are short, and `run` does not wait for them
 
     def fits(self, batch: Sequence[Item], item: Item) -> bool:
         """Whether `item` can join a batch that has room for another row."""
@@ -53,6 +56,24 @@ class Stage(ABC, Generic[Item, Result]):
 
     @abstractmethod
     def run(self, items: Sequence[Item]) -> Sequence[Result]: ...
+
+
+class Deferred(Sequence[Result]):
+    """Results that the device is still working on. Their first use waits, on its thread."""
+
+    def __init__(self, read: Callable[[], Sequence[Result]]) -> None:
+        self._results: Callable[[], Sequence[Result]] | Sequence[Result] = read
+
+    def __len__(self) -> int:
+        return len(self._wait())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._wait()[index]
+
+    def _wait(self) -> Sequence[Result]:
+        if callable(self._results):
+            self._results = self._results()
+        return self._results
 
 
 class _Calls(Stage[Callable[[], Any], Any]):
@@ -74,7 +95,7 @@ class _Waiting:
 class _Queue:
     def __init__(self) -> None:
         self.waiting: list[_Waiting] = []
-        self._round_began_s = -math.inf
+        self._round_began_s = self._filled_s = -math.inf
 
     def sort(self) -> None:
         """By deadline, and without cancelled items. The other methods count on it."""
@@ -84,6 +105,15 @@ class _Queue:
     @property
     def is_between_rounds(self) -> bool:
         return next(self._stages_in_round(), None) is None
+
+    @property
+    def gap_fillers(self) -> list[Stage[Any, Any]]:
+        return list(dict.fromkeys(each.stage for each in self.waiting if each.stage.fills_gaps))
+
+    def take_fillers(self, stage: Stage[Any, Any]) -> list[_Waiting]:
+        self._filled_s = time.monotonic()
+        self.sort()
+        return self.take_batch(stage)
 
     def can_go_on_without(self, done: Sequence[_Waiting]) -> bool:
         """Whether the next batch is worth running without the items that follow those `done`.
@@ -100,6 +130,8 @@ class _Queue:
         return stage.depth <= done[0].stage.depth and rows >= max(_MANY_RESULTS, len(done) / 3)
 
     def _next_stage(self) -> Stage[Any, Any]:
+        if self.is_between_rounds:  # what has filled the last gap has begun the next round
+            self._round_began_s = max(self._round_began_s, self._filled_s)
         if self.is_between_rounds:
             self._round_began_s = time.monotonic()
         stages = self._stages_in_round()
@@ -110,8 +142,8 @@ class _Queue:
             if each.ticket.deadline_s <= self._round_began_s + each.ticket.lead_s:
                 yield each.stage
 
-    def take_batch(self) -> list[_Waiting]:
-        stage = self._next_stage()
+    def take_batch(self, stage: Stage[Any, Any] | None = None) -> list[_Waiting]:
+        stage = stage or self._next_stage()
         waiting, self.waiting = self.waiting, []
         batch: list[_Waiting] = []
         items: list[Any] = []
@@ -182,12 +214,12 @@ class Scheduler:
             if background.waiting and sessions.is_between_rounds and self._budget.allows():
                 queue, began_s = background, self._budget.begin()
                 try:
-                    await self._run(batch := queue.take_batch())
+                    await self._run(batch := queue.take_batch(), queue)
                 finally:
                     self._budget.end(began_s)
             elif sessions.waiting:
                 queue = sessions
-                await self._run(batch := queue.take_batch())
+                await self._run(batch := queue.take_batch(), queue)
             else:
                 break
             if not queue.can_go_on_without(batch):
@@ -197,13 +229,23 @@ class Scheduler:
                 self._waking.cancel()
             self._waking = asyncio.get_running_loop().call_later(POLL_S, self._wake)
 
-    async def _run(self, batch: list[_Waiting]) -> None:
+    async def _run(self, batch: list[_Waiting], fillers: _Queue | None = None) -> None:
         stage, items = batch[0].stage, [each.item for each in batch]
         self.batches[stage.name][len(batch)] += 1
+
+        def start() -> Sequence[Any]:
+            results = stage.run(items)
+            can_fill = fillers and self.platform.queues_work and fillers.gap_fillers
+            return results if can_fill and isinstance(results, Deferred) else list(results)
+
         try:
-            results = await asyncio.get_running_loop().run_in_executor(
-                self._device, self._execute, lambda: list(zip(batch, stage.run(items), strict=True))
-            )
+            outputs = await self._on_device(start)
+            if fillers and isinstance(outputs, Deferred):
+                for filler in fillers.gap_fillers:
+                    if filling := fillers.take_fillers(filler):
+                        await self._run(filling)
+                outputs = await self._on_device(partial(list, outputs))
+            results = list(zip(batch, outputs, strict=True))
         except Exception as error:
             for each in batch:
                 if not each.result.done():
@@ -212,6 +254,9 @@ class Scheduler:
         for each, result in results:
             if not each.result.done():
                 each.result.set_result(result)
+
+    def _on_device(self, function: Callable[[], Result]) -> asyncio.Future[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._device, self._execute, function)
 
     def _execute(self, function: Callable[[], Result]) -> Result:
         try:

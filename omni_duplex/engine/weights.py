@@ -16,7 +16,7 @@ from torch import Tensor
 from omni_duplex.core.errors import SetupError
 from omni_duplex.engine.hub import read_json, require
 from omni_duplex.platforms.base import Platform
-from omni_duplex.platforms.fp8 import Fp8Rows
+from omni_duplex.platforms.fp8 import Fp8Linear, Fp8Rows
 from omni_duplex.platforms.operands import Linear
 
 
@@ -142,7 +142,7 @@ class Weights:
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         bias = torch.cat(biases) if biased else None
         if self.is_fp8:
-            return partial(self.platform.fp8_linear, weight=Fp8Rows.of(weight), bias=bias)
+            return Fp8Linear(self.platform.fp8_linear, Fp8Rows.of(weight), bias)
         return self.platform.linear(weight, bias, may_quantize=self.may_quantize)
 
     def convolution(self, name: str, inputs: int, outputs: int, size: int) -> Linear:

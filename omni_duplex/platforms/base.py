@@ -36,6 +36,7 @@ class Platform(ABC):
     graphs_by_default: ClassVar[bool] = False
     # If not, a replay is told the lengths, and so a graph can hold only one attention plan.
     graphs_read_lengths: ClassVar[bool] = False
+    queues_work: ClassVar[bool] = False  # its device runs behind the host, and it has a `mark`
     page_size: ClassVar[int] = 32  # tokens. Attention must also accept pages of one token
     max_batch_tokens: ClassVar[int] = 1024  # longer prompts are prefilled in chunks
     cache_memory_fraction: ClassVar[float] = 0.95  # of what is free once the weights are loaded
@@ -84,6 +85,20 @@ class Platform(ABC):
     def synchronize(self) -> None:  # noqa: B027 - the CPU has no queue
         """Wait for queued work; raise if the device is lost."""
 
+    def mark(self) -> Callable[[], None]:
+        """What waits for the work that is queued by now, and if possible for no later work."""
+        return self.synchronize
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Begin a copy to the host. The result waits for it."""
+        on_host, wait = tensor.to("cpu", non_blocking=self.queues_work), self.mark()
+
+        def finish() -> NDArray[Any]:
+            wait()
+            return on_host.numpy()
+
+        return finish if self.queues_work else on_host.numpy
+
     def stage(self, array: NDArray[Any]) -> Tensor:
         """`array` in host memory that the device can copy from without waiting for its queue."""
         return torch.from_numpy(array)
@@ -99,6 +114,7 @@ class Platform(ABC):
         """Copy between pinned and device memory, in call order, beside other work if possible.
 
         Called from a thread of its own. With `wait`, this and all earlier copies are then done.
+        Without, it comes after the work that the device has queued.
         """
         if targets:
             # One call for all: each would have to win the GIL back from the event loop.

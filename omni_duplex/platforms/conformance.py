@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_duplex.platforms.base import Platform
-from omni_duplex.platforms.fp8 import FP8, FP8_MAX, Fp8Rows
+from omni_duplex.platforms.fp8 import FP8, FP8_MAX, Fp8Linear, Fp8Rows
 from omni_duplex.platforms.operands import (
     AttentionPlan,
     Convolution,
@@ -307,6 +307,22 @@ def _fp8_linear(ops: Platform) -> None:
         _expect(evened, product / _exact(gains.T), _TWO_FP8_ROUNDINGS)
 
 
+def _fp8_normed_linear(ops: Platform) -> None:
+    """The oracle has the rounded weights, so one rounding is left, which a gate meets twice."""
+    for tokens, inputs, outputs in (1, 576, 1536), (20, 1024, 512), (40, 1024, 1280):
+        (x, residual), gain = _random(ops, 2, tokens, inputs), _random(ops, inputs)
+        rounded = Fp8Rows.of(_random(ops, outputs, inputs) / inputs**0.5)
+        linear = Fp8Linear(ops.fp8_linear, rounded, bias := _random(ops, outputs))
+        matrix = _exact(rounded.values.cpu().float()) * _exact(rounded.scales)
+        total = _exact(x) + _exact(residual)
+        y = _normalized(total, gain, None, 0.1) @ matrix.T + _exact(bias)
+        gate, up = np.split(y, 2, axis=-1)
+        for is_gated, expected in (False, y), (True, gate / (1 + np.exp(-gate)) * up):
+            results = ops.normed_linear(x, residual, gain, 0.1, linear, is_gated=is_gated)
+            _expect(results[0], expected, _TWO_FP8_ROUNDINGS)
+            _expect(results[1], total)
+
+
 def _dense_attention(ops: Platform) -> None:
     queries, (keys, values) = _random(ops, 2, 9, 4, 72), _random(ops, 2, 2, 33, 4, 72)
     rows = zip(_exact(queries), _exact(keys), _exact(values), strict=True)
@@ -383,6 +399,13 @@ def _sampler_seeds(ops: Platform) -> None:
     assert reseeded != together, "the keys have no effect"
 
 
+def _download(ops: Platform) -> None:
+    """It gives the result of the work that was queued before it."""
+    x = _random(ops, 512, 512)
+    product = (x @ x).float()
+    _expect(torch.from_numpy(ops.download(product)()), _exact(x) @ _exact(x), _TOLERANCES[x.dtype])
+
+
 def _graph_replay(ops: Platform) -> None:
     """A replay attends with the current lengths, not those at capture."""
     short, _ = _plan(ops, [1, 1], [3, 200], ops.page_size, True)
@@ -430,11 +453,13 @@ CHECKS: dict[str, Callable[[Platform], None]] = {
     "sampler_filters": _sampler_filters,
     "sampler_penalties": _sampler_penalties,
     "sampler_seeds": _sampler_seeds,
+    "download": _download,
     "graph_replay": _graph_replay,
 }
 
 FP8_CHECKS: dict[str, Callable[[Platform], None]] = {
     "fp8_linear": _fp8_linear,
+    "fp8_normed_linear": _fp8_normed_linear,
     "fp8_store": _fp8_store,
     **{
         f"fp8_{name}": partial(CHECKS[name], is_fp8=True)  # type: ignore[call-arg]

@@ -1,5 +1,7 @@
 """Eight-bit floats (E4M3): three bits of mantissa, so a rounding errs by about 2.7%."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -22,6 +24,18 @@ class Fp8Rows(NamedTuple):
     def of(cls, x: Tensor) -> "Fp8Rows":
         scales = (x.abs().amax(-1, keepdim=True).float() / FP8_MAX).clamp(min=LEAST_SCALE)
         return cls(to_fp8(x / scales), scales)
+
+
+@dataclass(frozen=True)
+class Fp8Linear:
+    """A linear layer whose matrix can be seen, so that its neighbours can join its kernels."""
+
+    operation: Callable[[Tensor, Fp8Rows, Tensor | None], Tensor]  # a platform's `fp8_linear`
+    weight: Fp8Rows
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.operation(x, self.weight, self.bias)
 
 
 def to_fp8(x: Tensor) -> Tensor:

@@ -30,9 +30,13 @@ class Frame:
     _unscanned_pieces: int = 0
     _is_scanned: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def is_scanned(self) -> bool:
+        return not self._unscanned_pieces
+
     async def has_speech(self) -> bool:
         """Ask late: the model can encode the frame while the detector reads it."""
-        if self._unscanned_pieces:
+        if not self.is_scanned:
             await self._is_scanned.wait()
         return self.is_speech
 

@@ -5,7 +5,7 @@ import pytest
 
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.priority import PriorityPolicy
-from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.engine.scheduler import Deferred, Scheduler, Stage
 from omni_duplex.engine.workers import Workers
 from omni_duplex.platforms import select_platform
 from tests.support.priority import background, stop_the_clock, urgent
@@ -181,3 +181,62 @@ async def test_a_large_batch_begins_while_the_last_ones_results_are_taken_up(
     await asyncio.gather(*(both() for _ in range(8)), *others)
     sizes = [len(items) for name, items in log if name == "second"]
     assert sizes == ([rows, 8] if overlaps else [rows + 8])
+
+
+class Deferring(Logged):
+    """While it runs, the work that `meanwhile` starts arrives."""
+
+    def __init__(self, log, meanwhile, fails=False):
+        super().__init__(log, "speak", depth=2)
+        self._meanwhile, self._fails = meanwhile, fails
+        self._loop = asyncio.get_running_loop()
+
+    def run(self, items):
+        results = super().run(items)
+        asyncio.run_coroutine_threadsafe(self._meanwhile(), self._loop).result()
+        return Deferred(lambda: self.log.append("read") or (1 / 0 if self._fails else results))
+
+
+@pytest.mark.parametrize("queues_work", [True, False])
+@pytest.mark.parametrize("fails", [False, True])
+async def test_later_work_is_queued_behind_a_batch_before_its_results_are_read(
+    scheduler, monkeypatch, queues_work, fails
+):
+    monkeypatch.setattr(scheduler.platform, "queues_work", queues_work)
+    log, later = [], []
+    hear, think = Logged(log, "hear"), Logged(log, "think", depth=1)
+    hear.fills_gaps = True
+
+    async def meanwhile():
+        work = (think, 1, urgent()), (hear, 2, urgent()), (hear, 3, background())
+        later.extend(asyncio.create_task(scheduler.submit(*each)) for each in work)
+        await asyncio.sleep(0)
+
+    speaking = scheduler.submit(Deferring(log, meanwhile, fails), 5, urgent())
+    (result,) = await asyncio.gather(speaking, return_exceptions=True)
+    assert isinstance(result, ZeroDivisionError) if fails else result == 10
+    assert await asyncio.gather(*later) == [2, 4, 6]
+    assert log[: log.index("read")] == [("speak", [5]), *[("hear", [2])] * queues_work]
+
+
+async def test_the_next_round_is_that_of_the_work_that_filled_the_gap(scheduler, monkeypatch):
+    monkeypatch.setattr(scheduler.platform, "queues_work", True)
+    log, units = [], []
+    hear, think = Logged(log, "hear"), Logged(log, "think", depth=1)
+    hear.fills_gaps = True
+
+    async def unit(name):
+        ticket = urgent()
+        await scheduler.submit(hear, name, ticket)
+        if name == "early":
+            units.append(asyncio.create_task(unit("late")))
+        await scheduler.submit(think, name, ticket)
+
+    async def meanwhile():
+        units.append(asyncio.create_task(unit("early")))
+        await asyncio.sleep(0)
+
+    await scheduler.submit(Deferring(log, meanwhile), "first", urgent())
+    await units[0]
+    await units[1]
+    assert log[1:5] == [("hear", ["early"]), "read", ("think", ["early"]), ("hear", ["late"])]

@@ -71,7 +71,8 @@ def load_tiny(platform="cpu", **options):
 
     async def watching_submit(stage, item, ticket):
         result = await submit(stage, item, ticket)
-        if (log := _watched.get()) is not None:
+        comes_again = isinstance(item, ExtendRequest) and len(result.proposals) < len(item.steps)
+        if (log := _watched.get()) is not None and not comes_again:
             log.append((item, result))
         return result
 

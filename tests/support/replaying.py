@@ -18,6 +18,7 @@ class _Replay:
 
 class ReplayingCpu(CpuPlatform):
     graphs_read_lengths = True
+    queues_work = True  # so that gaps are filled
 
     def __init__(self, dtype="auto", graphs=None):
         super().__init__(dtype)

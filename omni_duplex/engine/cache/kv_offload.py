@@ -21,7 +21,7 @@ from omni_duplex.engine.scheduler import Scheduler
 
 _BLOCK_BYTES = 1 << 30  # torch rounds each pinned allocation up to a power of two
 _BACKGROUND_SWAPS = 2  # at once: background work is throttled, so it holds its pages for long
-_PREFETCH_LEAD_S, _PREFETCH_HOLD_S = 0.04, 0.2  # before a step is due, and in all
+_PREFETCH_LEAD_S, _PREFETCH_HOLD_S = 0.06, 0.25  # before a step is due, and in all
 _PREFETCH_SHARE = 0.75  # of the pool: the rest is for steps that are really there
 
 

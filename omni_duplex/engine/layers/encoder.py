@@ -85,7 +85,9 @@ class EncoderStack:
             layer = self._layers[index]
             if is_mlp:
                 x, residual = self._ops.add_layer_norm(x, residual, *layer.mlp_norm)
-                x = layer.down(functional.gelu(layer.up(x), approximate=self._gelu))
+                is_tanh = self._gelu == "tanh"
+                x = self._ops.gelu_linear(x, layer.up) if is_tanh else functional.gelu(layer.up(x))
+                x = layer.down(x)
             else:
                 x, residual = self._ops.add_layer_norm(x, residual, *layer.attention_norm)
                 x = layer.output(attend(index, layer.qkv(x)).flatten(-2))

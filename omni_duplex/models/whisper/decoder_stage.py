@@ -15,7 +15,7 @@ from torch import Tensor
 
 from omni_duplex.engine.cache.kv_cache import BatchShape, Row
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.scheduler import Stage
+from omni_duplex.engine.scheduler import Deferred, Stage
 from omni_duplex.models.whisper.checkpoint import WhisperCheckpoint
 from omni_duplex.models.whisper.config import AUDIO_POSITIONS
 from omni_duplex.models.whisper.slots import Slot, Slots
@@ -78,10 +78,15 @@ class DecoderStage(Stage[DecodeRequest, Proposal]):
             if end <= self._network.config.text_positions and any(i.most > 1 for i in items):
                 steps = _RUN_STEPS
         numbers, controls, queries = self._decode(items, rows, tokens, is_prefill, steps)
-        by_row = queries.unbind()  # while the device works
-        ids, log_probabilities = numbers.cpu().numpy()[:, : len(items)]  # each [rows, steps]
-        lists = ids.astype(int).tolist(), log_probabilities.tolist()
-        return list(map(Proposal, *lists, controls.cpu().numpy(), by_row))
+        read_numbers, read_controls = map(self._platform.download, (numbers, controls))
+        by_row = queries.unbind()
+
+        def read() -> list[Proposal]:
+            ids, log_probabilities = read_numbers()[:, : len(items)]  # each [rows, steps]
+            lists = ids.astype(int).tolist(), log_probabilities.tolist()
+            return list(map(Proposal, *lists, read_controls().copy(), by_row))
+
+        return Deferred(read)
 
     def warm_up(self) -> None:
         """Capture every shape. The rows are all padding, so no window's pages are touched."""

@@ -5,9 +5,8 @@ since a CPU needs up to seconds for a window and more urgent work must get in be
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
 
 import numpy as np
 import torch
@@ -26,7 +25,6 @@ MIN_WINDOW_S = 8  # below this, short phrases are misheard or repeated
 SLICE_S = 0.02
 _WINDOW_BUCKETS_S = (MIN_WINDOW_S, 12, 16, 22, FULL_WINDOW_S)
 _ROW_BUCKETS = (1, 2, 3, 4, 6, 8)
-_QUEUED_ALONE = 3  # batches that run while the next is packed, on a device with no other model
 _FRAMES_PER_TOKEN = 6  # a batch's frames, for each token that the platform allows in a prefill
 
 
@@ -50,7 +48,8 @@ class EncoderStage(Stage[EncodeRequest, EncodeRequest | None]):
         self._pool = pool
         self._platform = network.platform
         self._graphs = Graphs(self._platform)
-        self._waits = cycle([False] * _QUEUED_ALONE * is_alone + [True])
+        self.fills_gaps = is_alone  # beside other models, it would hold up their more urgent work
+        self._wait_for_last: Callable[[], None] = lambda: None
 
     def pad_window_s(self, window_s: int) -> int:
         return self._graphs.pad(window_s, _WINDOW_BUCKETS_S)
@@ -66,8 +65,8 @@ class EncoderStage(Stage[EncodeRequest, EncodeRequest | None]):
         else:
             results = self._encode_slice(items)
         # Nothing is read back, so batches would pile up on a card ahead of more urgent work.
-        if next(self._waits):
-            self._platform.synchronize()
+        wait_for_earlier, self._wait_for_last = self._wait_for_last, self._platform.mark()
+        (wait_for_earlier if self.fills_gaps else self._wait_for_last)()
         return results
 
     def warm_up(self) -> None:

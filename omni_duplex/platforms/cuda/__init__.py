@@ -28,6 +28,7 @@ class CudaPlatform(TritonPlatform):
     name = "cuda"
     graphs_by_default = True
     graphs_read_lengths = True
+    queues_work = True
     convolution_format = torch.channels_last
 
     def __init__(self, dtype: str = "auto", graphs: bool | None = None) -> None:
@@ -83,6 +84,11 @@ class CudaPlatform(TritonPlatform):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
+    def mark(self) -> Callable[[], None]:
+        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event.record()
+        return event.synchronize
+
     def multiply_fp8(self, rows: Fp8Rows, weight: Fp8Rows) -> Tensor:
         suits_tensor_cores = not any(size % 16 for size in weight.values.shape)
         if self.tiles_for(rows.values, weight.values) or not suits_tensor_cores:
@@ -98,6 +104,8 @@ class CudaPlatform(TritonPlatform):
         return torch.empty(*shape, dtype=dtype, pin_memory=True)
 
     def copy_aside(self, targets: Sequence[Tensor], sources: Sequence[Tensor], wait: bool) -> None:
+        if not wait:
+            self._side_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._side_stream):
             super().copy_aside(targets, sources, wait=False)
         if wait:

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from omni_duplex.platforms.cuda.products import TritonProducts
 from omni_duplex.platforms.cuda.tiles import block, blocks
-from omni_duplex.platforms.fp8 import FP8, LEAST_SCALE, Fp8Rows
+from omni_duplex.platforms.fp8 import FP8, LEAST_SCALE, Fp8Linear, Fp8Rows
 from omni_duplex.platforms.operands import (
     AttentionPlan,
     HeadNorm,
     LayerCache,
+    Linear,
     Rotation,
     Sampling,
 )
@@ -57,22 +58,40 @@ class TritonPlatform(TritonProducts):
         gate: Tensor | None = None,
         *,
         mish: bool = False,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """One kernel does both norms: without `bias` it is RMSNorm."""
+        """One kernel does both norms: without `bias` it is RMSNorm. FP8 fills `scales`."""
         x, channels = x.contiguous(), x.shape[-1]
         residual = None if residual is None else residual.contiguous()
-        normed = torch.empty_like(x)
+        normed = torch.empty_like(x, dtype=x.dtype if scales is None else FP8)
         total = None if residual is None and gate is None else torch.empty_like(x)
         self.launch(
             "add_norm",
             [x.numel() // channels],
-            *(x, residual, gate, weight, bias, normed, total, epsilon),
+            *(x, residual, gate, weight, bias, normed, total, scales, epsilon, LEAST_SCALE),
             C=channels,
             BLOCK=block(channels),
             MISH=mish,
             num_warps=min(max(block(channels) // 256, 1), 16),
         )
         return normed, x if total is None else total
+
+    def normed_linear(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        epsilon: float,
+        linear: Linear,
+        *,
+        is_gated: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        if not isinstance(linear, Fp8Linear):
+            normed, total = self.add_rms_norm(x, residual, weight, epsilon)
+            return self.apply(normed, linear, is_gated), total
+        scales = x.new_empty(len(x), 1, dtype=torch.float32)
+        values, total = self._add_norm(x, residual, weight, None, epsilon, scales=scales)
+        return self.apply_fp8(Fp8Rows(values, scales), linear, is_gated).to(x.dtype), total
 
     def round_to_fp8(self, x: Tensor) -> Fp8Rows:
         tokens, channels = x.shape

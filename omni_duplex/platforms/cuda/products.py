@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,8 +18,10 @@ from omni_duplex.platforms.cuda.tiles import (
     for_convolution,
     for_projection,
 )
-from omni_duplex.platforms.fp8 import FP8, Fp8Rows
+from omni_duplex.platforms.fp8 import FP8, Fp8Linear, Fp8Rows
 from omni_duplex.platforms.operands import Convolution, Linear, Snake
+
+_GATES = {False: None, True: "swiglu"}  # the kernel's activation
 
 
 @dataclass(frozen=True)
@@ -49,25 +52,28 @@ class TritonProducts(Platform):
     def linear(self, weight: Tensor, bias: Tensor | None, *, may_quantize: bool = False) -> Linear:
         return _Projection(self, weight, bias)
 
-    def normed_linear(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        epsilon: float,
-        linear: Linear,
-        *,
-        is_gated: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        if not (isinstance(linear, _Projection) and (tiles := self.tiles_for(x, linear.weight))):
-            return super().normed_linear(x, residual, weight, epsilon, linear, is_gated=is_gated)
-        activation = "swiglu" if is_gated else None
-        normed, total = self.add_rms_norm(x, residual, weight, epsilon)
-        return self.project(normed, linear.weight, linear.bias, tiles, activation), total
+    def apply(self, x: Tensor, linear: Linear, is_gated: bool) -> Tensor:
+        if isinstance(linear, _Projection) and (tiles := self.tiles_for(x, linear.weight)):
+            return self.project(x, linear.weight, linear.bias, tiles, _GATES[is_gated])
+        return self.swiglu(linear(x)) if is_gated else linear(x)
+
+    def apply_fp8(self, rows: Fp8Rows, linear: Fp8Linear, is_gated: bool) -> Tensor:
+        (matrix, matrix_scales), bias = linear.weight, linear.bias
+        if tiles := self.tiles_for(rows.values, matrix):
+            scales = rows.scales, matrix_scales
+            return self.project(rows.values, matrix, bias, tiles, _GATES[is_gated], scales)
+        y = self.multiply_fp8(rows, linear.weight)
+        y = y if bias is None else y + bias
+        return self.swiglu(y) if is_gated else y
 
     def gelu_linear(self, x: Tensor, linear: Linear) -> Tensor:
-        if isinstance(linear, _Projection) and (tiles := self.tiles_for(x, linear.weight)):
-            return self.project(x, linear.weight, linear.bias, tiles, "gelu")
+        if isinstance(linear, _Projection):
+            if tiles := self.tiles_for(x, linear.weight):
+                return self.project(x, linear.weight, linear.bias, tiles, "gelu")
+            if x.is_cuda and linear.bias is not None:  # only cuBLAS's own GELU is the tanh form
+                rows = x.reshape(-1, x.shape[-1])
+                y = torch._addmm_activation(linear.bias, rows, linear.weight.T, use_gelu=True)
+                return y.view(*x.shape[:-1], -1)
         return super().gelu_linear(x, linear)
 
     def multiply_fp8(self, rows: Fp8Rows, weight: Fp8Rows) -> Tensor:

@@ -271,9 +271,9 @@ async def test_a_transcription_takes_no_turn_inside_a_unit(monkeypatch):
     scheduler, order = model.conversations.stages.scheduler, []
     run = scheduler._run
 
-    def recording(batch):
+    def recording(batch, *fillers):
         order.append(batch[0].stage.name)
-        return run(batch)
+        return run(batch, *fillers)
 
     with closing(model), serve(model) as served:
         async with sdk_client(served) as client, duplex_client(served) as other:

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from omni_duplex.core.model import SpeechRequest
-from omni_duplex.core.priority import Priority
 from omni_duplex.core.settings import ReadAloud, Voice
 from omni_duplex.engine.decoder_stage import Embedded, ExtendRequest
 from omni_duplex.models.minicpmo.memory.flow_cache import FlowCache
@@ -248,9 +247,10 @@ async def test_an_answer_that_the_thinker_writes_itself(stages):
     voice = await stages.voices.get(None, urgent())
     reference, unknown = iter(voice.reference), stages.tokens.id("<unk>")
     tokens = [next(reference) if id_ == unknown else id_ for id_ in given["prompt_ids"]]
-    pages = stages.tts_contexts[Priority.BACKGROUND].pages
-    request = ExtendRequest(pages, 0, tokens + given["generated_ids"][:-1])
+    slot = stages.take_slot()
+    request = ExtendRequest(slot.thinker, 0, tokens + given["generated_ids"][:-1])
     results = await stages.thinker.extend(stages.scheduler, request, urgent())
+    stages.release_slot(slot)
     hidden = torch.cat([result.hidden for result in results])
     logits = stages.thinker.vocabulary.head(hidden[len(tokens) - 1 :])
     close_to(logits[0], stored["generated.first_logits"], traces.LOGITS)

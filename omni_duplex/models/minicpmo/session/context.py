@@ -1,7 +1,7 @@
 """What one session's Thinker remembers, and the window that keeps it within its pages."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from omni_duplex.core.priority import Ticket
@@ -53,6 +53,7 @@ class Context:
         self._head = 0  # where the segments begin
         self._closed = 0  # where the open one begins
         self._cached_len = 0
+        self._ahead: ExtendRequest | None = None  # what the last feed foresaw, and has fed too
 
     def set_prompt(self, prompt: Prompt) -> None:
         self._prompt = prompt
@@ -71,17 +72,26 @@ class Context:
         self._cached_len = min(self._cached_len, self._closed)
 
     async def feed(
-        self, ticket: Ticket, *steps: SamplingStep, guess: int | None = None
+        self,
+        ticket: Ticket,
+        *steps: SamplingStep,
+        guess: int | None = None,
+        foresee: Callable[[Sequence[int]], Sequence[int]] | None = None,
     ) -> ExtendResult | None:
         """Catch up. Returns the last chunk's result, or None if there was nothing to feed.
 
         A `guess` at the next token is fed too, but counts only after `confirm_guess`.
         """
         behind, guessed = self.tokens[self._cached_len :], [] if guess is None else [guess]
-        request = ExtendRequest(self._pages, self._cached_len, behind + guessed, steps)
-        results = await self._stage.extend(self._scheduler, request, ticket)
+        tokens, ahead, self._ahead = behind + guessed, self._ahead, None
+        is_foreseen = ahead and (ahead.cached_len, ahead.tokens) == (self._cached_len, tokens)
+        hidden = ahead.hidden if ahead and is_foreseen else None
+        request = ExtendRequest(self._pages, self._cached_len, tokens, steps, foresee, hidden)
+        if not (results := await self._stage.extend(self._scheduler, request, ticket)):
+            return None
         self._cached_len += len(behind)
-        return results[-1] if results else None
+        self._ahead = results[-1].ahead
+        return results[-1]
 
     def confirm_guess(self) -> None:
         self._cached_len += 1
@@ -133,7 +143,7 @@ class Context:
         stage, pages, start = self._stage, self._pages, self._head
         kept = len(self.tokens) - start
         if kept and old_start != start:
-            await self._scheduler.call(lambda: stage.move(pages, old_start, start, kept), ticket)
+            await stage.shift(self._scheduler, pages, old_start, start, kept, ticket)
         if memory_changed:
             prefix = len(self._prompt.prefix)
             request = ExtendRequest(pages, prefix, self.tokens[prefix:start])

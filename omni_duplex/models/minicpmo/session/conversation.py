@@ -1,6 +1,7 @@
 """MiniCPM-o on the runtime's frame loop. A frame is one of the authors' one-second units."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -12,7 +13,7 @@ from omni_duplex.core.items import Message
 from omni_duplex.core.model import Heard, ResponseRequest, SpeechRequest
 from omni_duplex.core.outputs import Ended, Ending
 from omni_duplex.core.pcm import Samples
-from omni_duplex.core.priority import Ticket
+from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.core.settings import Duplex, ReadAloud, Settings
 from omni_duplex.models.minicpmo.config import UNIT_S
 from omni_duplex.models.minicpmo.options import SessionOptions
@@ -59,8 +60,15 @@ class MiniCpmConversation(DuplexConversation):
         dialogue = self._dialogue
         if images := await self._camera.images_of(frame):
             ticket = ticket.renewed()  # its round may have left while they were decoded
-        reads_seed = dialogue.policy.start_owed
+        reads_seed, goes_on = dialogue.policy.start_owed, self.is_responding
+        began_s = time.monotonic()
         output = await dialogue.run_unit(frame, settings, token_budget, ticket, images)
+        if not output.is_listen and settings.speaks and ticket.priority is Priority.SESSION:
+            pacer, took_s = self._stages.pacer, time.monotonic() - began_s
+            if goes_on:
+                pacer.note_later_unit(took_s)
+            elif not output.ends_turn and (hold_s := pacer.hold_s(took_s)):
+                await asyncio.sleep(hold_s)
         if reads_seed and isinstance(settings.opening, ReadAloud):
             output.max_frames = round(budget_s(settings.opening.text) / UNIT_S)
         return FrameOutput() if dialogue.is_interrupted else output

@@ -29,6 +29,7 @@ from omni_duplex.runtime.frame_loop import FrameOutput
 from omni_duplex.runtime.frame_queue import Frame
 
 MAX_UNIT_CHARACTERS = 28  # more than a second of speech can say
+_TERMINATORS = Kind.LISTEN, Kind.END_UNIT
 _CLOSING_TOKENS = 3  # at most: the turn's end, a terminator and the unit's end
 
 
@@ -174,13 +175,15 @@ class Dialogue:
     ) -> Outcome:
         tokens, context = self._tokens, self.context
         heard = await self._perceive(unit.samples, images)
-        has_speech = await unit.has_speech()
+        if not unit.is_scanned:  # its round must not wait for it
+            await unit.has_speech()
+            self._ticket = self._ticket.renewed()
         scripted = self._scripted.proposals(self.unit_index) if self._scripted else None
         must_stop = self._is_interrupted or scripted == [tokens.listen]
         must_close = must_stop and self.policy.phase is Phase.SPEAKING
         self._is_interrupted = False
         opening = self.policy.begin_unit(
-            has_speech=has_speech,
+            has_speech=unit.is_speech,
             has_frame=bool(images),
             force_listen=unit.force_listen or must_close,
         )
@@ -237,7 +240,8 @@ class Dialogue:
                 self.context.confirm_guess()
                 del proposals[0]
             else:
-                result = await self._propose(settings, len(said), samples=not (is_spent or is_full))
+                samples = not (is_spent or is_full)
+                result = await self._propose(settings, tuple(said), scripted, samples=samples)
                 proposals = list(result.proposals)
                 if len(said) > 1:
                     outcome.words.append(
@@ -253,20 +257,27 @@ class Dialogue:
                 proposal = scripted[len(said)] if scripted else proposals[0]
                 token, drawn = self._accept(proposal, said)
             self._commit(token, drawn)
-            if tokens.kind(token) in (Kind.LISTEN, Kind.END_UNIT):
+            if tokens.kind(token) in _TERMINATORS:
                 outcome.is_listen &= not said
                 outcome.ends_turn = said[-1:] == [tokens.turn_eos]
                 return outcome
             said.append(token)
 
-    async def _propose(self, settings: Settings, place: int, *, samples: bool) -> ExtendResult:
-        """Feed what is committed, and propose the unit's token number `place`.
+    async def _propose(
+        self,
+        settings: Settings,
+        said: Sequence[int],
+        scripted: Sequence[int] | None,
+        *,
+        samples: bool,
+    ) -> ExtendResult:
+        """Feed what is committed, and propose the token after those that the unit has `said`.
 
         A speaking unit nearly always begins with `speak`. So that is fed as a guess along with
         the audio, and the token after it proposed as well, which saves a pass over the weights.
         """
         tokens, scale = self._tokens, self._options.listen_prob_scale
-        guess = tokens.speak if samples and not place else None
+        guess = tokens.speak if samples and not said else None
         histories: list[Sequence[int]] = [self.history] if samples else []
         if guess is not None:
             histories.append([*self.history, guess][-thinker.REPETITION_WINDOW :])
@@ -275,11 +286,26 @@ class Dialogue:
             thinker.next_step(
                 tokens, settings.sampling, history, scale, noise_key(seed, self.unit_index, at)
             )
-            for at, history in enumerate(histories, place)
+            for at, history in enumerate(histories, len(said))
         ]
-        result = await self.context.feed(self._ticket, *steps, guess=guess)
+        foresee = partial(self._foresee, said, scripted)
+        result = await self.context.feed(self._ticket, *steps, guess=guess, foresee=foresee)
         assert result is not None
         return result
+
+    def _foresee(
+        self, said: Sequence[int], scripted: Sequence[int] | None, proposals: Sequence[int]
+    ) -> list[int]:
+        """What `_generate` is likely to commit. It changes nothing, and a miss costs one pass."""
+        likely = list(said)
+        for proposal in proposals:
+            token, _ = self._accept(scripted[len(likely)] if scripted else proposal, likely)
+            if self._tokens.kind(token) in _TERMINATORS:
+                return []
+            likely.append(token)
+            if token != self._tokens.speak:
+                break
+        return likely[len(said) :]
 
     def _accept(self, proposal: int, said: Sequence[int]) -> tuple[int, int | None]:
         """The token that a proposal becomes, and what the repetition history is to remember."""

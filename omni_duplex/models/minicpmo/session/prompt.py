@@ -50,13 +50,17 @@ def duplex_prompt(
     return Prompt(tuple(_system(tokens, system, reference)), tuple(suffix))
 
 
-def tts_prompt(tokens: Tokens, reference: Sequence[Token], text: ReadAloud) -> Prompt:
-    """Ordinary text to speech. The suffix is the assistant's answer: the text itself."""
-    prefix = _system(tokens, _CLONE_BEFORE if reference else _CHAT_SYSTEM, reference)
+def tts_system(tokens: Tokens, reference: Sequence[Token]) -> list[Token]:
+    system = _system(tokens, _CLONE_BEFORE if reference else _CHAT_SYSTEM, reference)
     if reference:
-        prefix += [tokens.id("<|audio_end|>"), *tokens.encode(f"\n{_CLONE_AFTER}")]
-    prefix += [tokens.id("<|im_end|>"), *message(tokens, "user", _READ_ALOUD + text.text)]
-    return Prompt((*prefix, *_speech_header(tokens)), tuple(tokens.encode(text.text)))
+        system += [tokens.id("<|audio_end|>"), *tokens.encode(f"\n{_CLONE_AFTER}")]
+    return [*system, tokens.id("<|im_end|>")]
+
+
+def tts_prompt(tokens: Tokens, system: Sequence[Token], text: ReadAloud) -> Prompt:
+    """Ordinary text to speech. The suffix is the assistant's answer: the text itself."""
+    request = message(tokens, "user", _READ_ALOUD + text.text)
+    return Prompt((*system, *request, *_speech_header(tokens)), tuple(tokens.encode(text.text)))
 
 
 def _system(tokens: Tokens, text: str, reference: Sequence[Token]) -> list[Token]:

@@ -17,7 +17,7 @@ from omni_duplex.core.spoken.markup import segments
 from omni_duplex.engine.decoder_stage import Embedded, ExtendRequest, Token
 from omni_duplex.engine.sampling import fresh_seed, noise_key
 from omni_duplex.models.minicpmo.memory.speech_memory import Rank
-from omni_duplex.models.minicpmo.session.prompt import Prompt, tts_prompt
+from omni_duplex.models.minicpmo.session.prompt import Prompt, tts_prompt, tts_system
 from omni_duplex.models.minicpmo.session.speech_stream import SpeechOptions, SpeechStream
 from omni_duplex.models.minicpmo.stages.shared import Stages
 from omni_duplex.models.minicpmo.stages.talker import DRAWS, TalkerInput
@@ -70,34 +70,41 @@ async def read_aloud(
     if not (passages := await asyncio.to_thread(_passages_and_pauses, request.text.text)):
         raise Refused("invalid_value", "There is nothing to speak in the text.", "input")
     voice = await stages.voices.get(request.voice.reference, ticket)
-    reference = voice.reference if request.voice.reference else ()
+    system = tts_system(stages.tokens, voice.reference if request.voice.reference else ())
+    system_key = voice.digest if request.voice.reference else "no voice"
     seed, codes_left = fresh_seed(request.sampling.seed), request.max_new_tokens
     options = SpeechOptions(voice, request.voice.speed, request.sampling.talker_temperature)
-    reader = _Reader(stages, codes_left, ticket.renewed())
+    reader = _Reader(stages, system, system_key, codes_left, ticket.renewed())
     for index, passage in enumerate(passages):
         if not isinstance(passage, str):
             yield SpeechChunk(silence(int(passage * OUTPUT_RATE_HZ)))
             continue
         seeded = replace(options, seed=noise_key(seed, index))
-        async with aclosing(reader.read(ReadAloud(passage), reference, seeded)) as pieces:
+        async with aclosing(reader.read(ReadAloud(passage), seeded)) as pieces:
             async for samples in pieces:
                 yield SpeechChunk(samples)
 
 
 class _Reader:
-    def __init__(self, stages: Stages, max_codes: int | None, ticket: Ticket) -> None:
+    def __init__(
+        self,
+        stages: Stages,
+        system: Sequence[Token],
+        system_key: str,
+        max_codes: int | None,
+        ticket: Ticket,
+    ) -> None:
         self._stages = stages
+        self._system, self._system_key = system, system_key
         self._codes_left = max_codes
         self._ticket = ticket  # later ones are due when the listener's audio runs dry
         self._playback = PlaybackClock(ticket.deadline_s)
 
-    async def read(
-        self, text: ReadAloud, reference: Sequence[Token], options: SpeechOptions
-    ) -> AsyncGenerator[Samples, None]:
+    async def read(self, text: ReadAloud, options: SpeechOptions) -> AsyncGenerator[Samples, None]:
         budget = min(int(budget_s(text.text) * CODES_PER_S), MAX_PASSAGE_CODES)
         if self._codes_left is not None:
             budget = min(budget, self._codes_left)
-        prompt = tts_prompt(self._stages.tokens, reference, text)
+        prompt = tts_prompt(self._stages.tokens, self._system, text)
         claim = _RANKS[self._ticket.priority], len(prompt.suffix) + 2 + budget + 2 * DRAWS
         stream = SpeechStream(self._stages.speech, options, claim)
         try:
@@ -127,10 +134,12 @@ class _Reader:
     async def _think(self, prompt: Prompt) -> list[TalkerInput]:
         stages = self._stages
         tokens = [*prompt.prefix, *prompt.suffix]
-        async with stages.tts_contexts[self._ticket.priority].hold(len(tokens)) as pages:
-            request = ExtendRequest(pages, 0, tokens)
+        context = stages.tts_contexts[self._ticket.priority]
+        async with context.hold(len(tokens), self._system_key, len(self._system)) as held:
+            pages, cached_len = held
+            request = ExtendRequest(pages, cached_len, tokens[cached_len:])
             chunks = await stages.thinker.extend(stages.scheduler, request, self._ticket)
         states = [
             Embedded(chunk.hidden, row) for chunk in chunks for row in range(len(chunk.hidden))
         ]
-        return list(map(TalkerInput, prompt.suffix, states[len(prompt.prefix) :]))
+        return list(map(TalkerInput, prompt.suffix, states[len(prompt.prefix) - cached_len :]))

@@ -1,7 +1,6 @@
 """Audio to Thinker embeddings: a second at a time with a paged cache, or a reference clip whole."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from omni_duplex.engine.decoder_stage import copy_rows
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.layers import spectra
 from omni_duplex.engine.layers.encoder import WHISPER, EncoderStack, MelConvolutions
-from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.engine.scheduler import Deferred, Scheduler, Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import MEL_BINS, RATE_HZ, UNIT_S, Config
 from omni_duplex.platforms.operands import AttentionPlan
@@ -69,24 +68,40 @@ class AudioTower:
         return x[: len(x) - len(x) % self._pool_size].view(-1, self._pool_size, x.shape[1]).mean(1)
 
 
+class Peaks(NamedTuple):
+    """A unit's highest log10 mel power. Only later units need it, so nothing waits for it."""
+
+    batch: Sequence[tuple[float, float]]
+    row: int
+
+    def read(self, is_oldest: bool) -> float:
+        """The retained audio is mirrored at its start, so the oldest unit's differs."""
+        return self.batch[self.row][is_oldest]
+
+
 @dataclass(frozen=True)
 class EncodeRequest:
     cut: Samples
     unit_index: int
-    earlier_peak: float  # log10 mel power, over the rest of what the authors retain
+    retained: Sequence[Peaks]  # the earlier units that the authors retain, oldest first
     pages: Ints
     cached: int
+
+    @property
+    def earlier_peak(self) -> float:
+        """For the device's thread."""
+        return max((each.read(not at) for at, each in enumerate(self.retained)), default=_NO_PEAK)
 
 
 class EncodeResult(NamedTuple):
     embeddings: Tensor  # [10, width]
-    peak: float
-    peak_if_oldest: float  # differs, as the retained audio is mirrored at its start
+    peaks: Peaks
 
 
 class AudioStage(Stage[EncodeRequest, EncodeResult]):
     name = "audio_encoder"
     depth = 2
+    fills_gaps = True
 
     def __init__(self, encoder: AudioTower, sessions: int, resident: int, movable: bool) -> None:
         """The pool holds `resident` whole caches, and one for reference clips."""
@@ -101,8 +116,9 @@ class AudioStage(Stage[EncodeRequest, EncodeResult]):
 
     def run(self, items: Sequence[EncodeRequest]) -> Sequence[EncodeResult]:
         embeddings, peaks = self._run(items, self._graphs.pad(len(items)))
-        rows = copy_rows(embeddings[: len(items)])
-        return [EncodeResult(row, *both) for row, both in zip(rows, peaks.tolist(), strict=False)]
+        on_host, rows = self.encoder.platform.download(peaks), copy_rows(embeddings[: len(items)])
+        batch = Deferred(lambda: on_host().tolist())
+        return [EncodeResult(row, Peaks(batch, at)) for at, row in enumerate(rows)]
 
     def warm_up(self) -> None:
         for rows in self._graphs.sizes_to_warm(self.max_rows):
@@ -138,7 +154,7 @@ class AudioStage(Stage[EncodeRequest, EncodeResult]):
 
 
 def streaming_mel(cuts: Tensor, unit_index: Tensor, earlier_peak: Tensor) -> tuple[Tensor, Tensor]:
-    """The encoder's input [B, 104, bins], and the two peaks [B, 2] of `EncodeResult`."""
+    """The encoder's input [B, 104, bins], and the two values [B, 2] of `Peaks`."""
     log_mel = spectra.log_power(cuts, MEL_BINS, RATE_HZ)
     frame_peaks = log_mel.amax(1)
     floor = torch.maximum(frame_peaks.amax(1), earlier_peak) - spectra.RANGE_LOG10
@@ -169,13 +185,12 @@ class AudioStream:
         self._cache = cache
         self._before = silence(_SAMPLES_BEFORE)
         self._unit_index = 0
-        self._retained: deque[tuple[float, float]] = deque()  # each earlier second's two peaks
+        self._retained: tuple[Peaks, ...] = ()
         self.cached = 0
 
     async def encode(self, scheduler: Scheduler, samples: Samples, ticket: Ticket) -> Tensor:
         if len(self._retained) == 29:  # with this unit, 30 s: the oldest 10 go
-            self._retained = deque(list(self._retained)[10:])
-        peaks = [both[index == 0] for index, both in enumerate(self._retained)]
+            self._retained = self._retained[10:]
         cached = self.cached % self._stage.encoder.max_cached
         seen = np.concatenate([self._before, samples[:-_SAMPLES_UNSEEN]])
         cut = np.concatenate([seen, seen[-2 : -2 - _SAMPLES_MIRRORED : -1]])
@@ -183,14 +198,12 @@ class AudioStream:
         async with self._cache(cached, UNIT_FRAMES, ticket.priority) as pages:
             # Add the wait for the pages to the deadline, so that it joins the next round.
             ticket = ticket.until(ticket.deadline_s + time.monotonic() - asked_s)
-            request = EncodeRequest(
-                cut, self._unit_index, max(peaks, default=_NO_PEAK), pages, cached
-            )
+            request = EncodeRequest(cut, self._unit_index, self._retained, pages, cached)
             encoded = await scheduler.submit(self._stage, request, ticket)
 
         self._before = samples[-_SAMPLES_BEFORE:]
         self._unit_index += 1
-        self._retained.append((encoded.peak, encoded.peak_if_oldest))
+        self._retained += (encoded.peaks,)
         self.cached = cached + UNIT_FRAMES
         if self._prefetch:
             self._prefetch(

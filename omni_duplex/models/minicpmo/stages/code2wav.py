@@ -12,7 +12,7 @@ from torch.nn import functional
 from omni_duplex.core.pcm import Samples
 from omni_duplex.engine.cache.kv_cache import BatchMetadata, BatchShape, Ints
 from omni_duplex.engine.graphs import Graphs
-from omni_duplex.engine.scheduler import Stage
+from omni_duplex.engine.scheduler import Deferred, Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE, MEL_BINS, FlowConfig
 from omni_duplex.models.minicpmo.memory.flow_cache import MAX_CHUNK_CODES, FlowCache
@@ -26,6 +26,7 @@ CODE_SAMPLES = FRAMES_PER_CODE * FRAME_SAMPLES
 OVERLAP_FRAMES = 8  # HiFT sees these again, and the audio for them is cross-faded
 OVERLAP_SAMPLES = OVERLAP_FRAMES * FRAME_SAMPLES
 
+_ROW_BUCKETS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24)  # a row of padding costs a millisecond
 _HISTORY_BUCKETS = (200, 484)  # codes: a voice of up to 6 s, or any
 _VOICE_BUCKETS = (152, 400)  # codes
 _SOURCE_NOISE_SAMPLES = 1 << 20
@@ -84,7 +85,7 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
     depth = 5
 
     def __init__(self, networks: Code2Wav, slot_count: int, max_rows: int) -> None:
-        self.max_rows = min(max_rows, 24)
+        self.max_rows = min(max_rows, _ROW_BUCKETS[-1])
         self.networks = networks
         self._platform = networks.platform
         self._graphs = Graphs(self._platform)
@@ -107,15 +108,21 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
 
     def run(self, items: Sequence[Chunk]) -> Sequence[ChunkAudio]:
         history = max(len(item.history.codes) for item in items)
-        rows, history = self._graphs.pad(len(items)), self._graphs.pad(history, _HISTORY_BUCKETS)
-        waveforms, state = self._sound(items, rows, history)
-        on_host, results = waveforms[: len(items)].cpu().numpy(), []
-        for item, waveform, *kept in zip(items, on_host, *state, strict=False):
+        history = self._graphs.pad(history, _HISTORY_BUCKETS)
+        rows = self._graphs.pad(len(items), _ROW_BUCKETS)
+        mel, state = self._flow(items, rows, MAX_CHUNK_CODES, history, None)
+        wait_for_flow = self._platform.mark()
+        waveforms, state = self._sound(items, mel, state)
+        on_host = self._platform.download(waveforms[: len(items)])
+        states = map(StreamState, *(each.unbind() for each in state))
+        # What fills the gap behind this batch begins the next round, so it is chosen late.
+        wait_for_flow()
+
+        def cut(item: Chunk, waveform: Samples, kept: StreamState) -> ChunkAudio:
             frames = len(item.slots.mel) + OVERLAP_FRAMES * (item.is_last - item.is_first)
-            results.append(
-                ChunkAudio(waveform[: frames * FRAME_SAMPLES].copy(), StreamState(*kept))
-            )
-        return results
+            return ChunkAudio(waveform[: frames * FRAME_SAMPLES].copy(), kept)
+
+        return Deferred(lambda: list(map(cut, items, on_host(), states)))
 
     def prepare_voice(
         self, codes: Sequence[int], mel: Tensor, speaker: Tensor, slots: FlowCache
@@ -131,16 +138,17 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
         return StreamState(*(each[0] for each in stacked))
 
     def warm_up(self) -> None:
-        for rows in self._graphs.sizes_to_warm(self.max_rows):
+        for rows in self._graphs.sizes_to_warm(self.max_rows, _ROW_BUCKETS):
             for history in self._graphs.sizes_to_warm(_HISTORY_BUCKETS[-1], _HISTORY_BUCKETS):
-                self._sound([], rows, history)
+                self._sound([], *self._flow([], rows, MAX_CHUNK_CODES, history, None))
         for width in self._graphs.sizes_to_warm(_VOICE_BUCKETS[-1], _VOICE_BUCKETS):
             known_mel = self._initial_state.speaker.new_zeros(1, width * FRAMES_PER_CODE, MEL_BINS)
             self._flow([], 1, width, 0, known_mel)
 
-    def _sound(self, items: Sequence[Chunk], rows: int, history: int) -> tuple[Tensor, StreamState]:
-        mel, state = self._flow(items, rows, MAX_CHUNK_CODES, history, None)
-        facts = np.zeros((3, rows), np.int32)
+    def _sound(
+        self, items: Sequence[Chunk], mel: Tensor, state: StreamState
+    ) -> tuple[Tensor, StreamState]:
+        facts = np.zeros((3, len(mel)), np.int32)
         for row, item in enumerate(items):
             facts[:, row] = len(item.slots.mel), not item.is_first, item.noise_key
         waveforms, vocoder = self._graphs.run(self._vocode, mel, state.vocoder, facts)

@@ -1,8 +1,7 @@
 """Everything that sessions share: the batched stages, their pools, and the voices."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,8 +16,10 @@ from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.minicpmo.config import Config
 from omni_duplex.models.minicpmo.memory.capacity import TTS_CONTEXT, TTS_TOKENS, Capacity, Costs
 from omni_duplex.models.minicpmo.memory.speech_memory import SessionVoice, SpeechMemory
+from omni_duplex.models.minicpmo.memory.tts_context import TtsContext
 from omni_duplex.models.minicpmo.networks import Networks
 from omni_duplex.models.minicpmo.session.speech_stream import SpeechStages
+from omni_duplex.models.minicpmo.session.turn_pacer import TurnPacer
 from omni_duplex.models.minicpmo.stages.audio_encoder import AudioCache, AudioStage, Prefetch
 from omni_duplex.models.minicpmo.stages.code2wav import Code2WavStage
 from omni_duplex.models.minicpmo.stages.talker import TalkerStage
@@ -51,29 +52,6 @@ class SessionSlot:
     release_audio: Callable[[], None]
     prefetch_audio: Prefetch | None = None
     voice: SessionVoice = field(default_factory=SessionVoice)
-
-
-class TtsContext:
-    """Thinker pages for the passages of text to speech, first come, first served."""
-
-    def __init__(self, pages: Ints, page_size: int) -> None:
-        self.pages = pages
-        self.lock = asyncio.Lock()  # held by the first in line
-        self._places = PageAllocator(len(pages), page_size)  # in `pages`, from 1
-        self._has_room = asyncio.Event()
-
-    @asynccontextmanager
-    async def hold(self, tokens: int) -> AsyncIterator[Ints]:
-        async with self.lock:
-            while not self._places.has_room(tokens):
-                self._has_room.clear()
-                await self._has_room.wait()
-            places = self._places.take(tokens)
-        try:
-            yield self.pages[places - 1]
-        finally:
-            self._places.give_back(places)
-            self._has_room.set()
 
 
 class Stages:
@@ -120,6 +98,7 @@ class Stages:
                 scheduler, self.audio.pool, sessions, networks.audio.max_cached
             )
         self.vision = networks.vision
+        self.pacer = TurnPacer()
         self.voices = Voices(scheduler, self.audio, identify, default_voice)
 
         talker_shape = networks.talker.decoder.cache_shape

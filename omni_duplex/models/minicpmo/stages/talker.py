@@ -16,7 +16,7 @@ from omni_duplex.engine.decoder_stage import Embedded, Token, look_up
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.layers.decoder import Decoder
 from omni_duplex.engine.sampling import KEY_STRIDE, SamplingStep, pack_steps, unpack_steps
-from omni_duplex.engine.scheduler import Stage
+from omni_duplex.engine.scheduler import Deferred, Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import Config
 from omni_duplex.platforms.operands import AttentionPlan, Penalty, Sampling
@@ -164,8 +164,8 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
             (window,) = self._graphs.run(self._steps, window, *options, *plans)
             drawn.append(window[:, -size:])
             at += size
-        codes: list[list[int]] = torch.cat(drawn, 1)[:count].tolist()
-        return codes
+        codes = self._platform.download(torch.cat(drawn, 1))
+        return Deferred(lambda: codes()[:count].tolist())
 
     def warm_up(self) -> None:
         for context in self._graphs.sizes_to_warm(self._contexts[-1], self._contexts):

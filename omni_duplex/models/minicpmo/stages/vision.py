@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 import torch
@@ -9,13 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from omni_duplex.engine.decoder_stage import copy_rows
+from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.layers.encoder import SIGLIP, EncoderStack
 from omni_duplex.engine.scheduler import Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import Config
-from omni_duplex.models.minicpmo.stages.images import Tile
+from omni_duplex.models.minicpmo.stages.images import Tile, tile_size
 
 _RESAMPLER_HEAD_SIZE = 128
+_GRAPH_ROWS = (8, 4, 2, 1)  # a batch is split into these: a row of padding costs as much as a graph
+_USUAL_ASPECTS = (4, 3), (16, 9), (1, 1)
 
 
 class _Resampler:
@@ -65,12 +69,13 @@ def _table_indexes(patches: int, table_side: int) -> Tensor:
 class VisionStage(Stage[Tile, Tensor]):
     """Gives [queries, width]. Tiles of one size share a batch.
 
-    Not graphed: sizes are the client's choice, and one tile already keeps a card busy.
+    Sizes are the client's choice, so only those of the usual cameras run in graphs.
     """
 
     name = "vision"
-    max_rows = 8
+    max_rows = _GRAPH_ROWS[0]
     depth = 1
+    fills_gaps = True
 
     def __init__(self, weights: Weights, config: Config) -> None:
         vision, vpm = config.vision, weights / "vpm"
@@ -85,6 +90,9 @@ class VisionStage(Stage[Tile, Tensor]):
         self._resampler = _Resampler(
             weights / "resampler", width, config.thinker.width, vision.queries
         )
+        self._graphs = Graphs(self._ops)
+        sizes = (tile_size(aspect, vision) for aspect in _USUAL_ASPECTS * self._ops.uses_graphs)
+        self._graphed_patches = {across * down // patch**2 for across, down in sizes}
 
     def fits(self, batch: Sequence[Tile], item: Tile) -> bool:
         return item.shape == batch[0].shape
@@ -98,12 +106,22 @@ class VisionStage(Stage[Tile, Tensor]):
         lines = _table_indexes(rows, side)[:, None] * side + _table_indexes(columns, side)
         x = functional.linear(patches, self._patch_weight.flatten(1), self._patch_bias)
         x = x + self._positions[self._ops.upload(lines.flatten().numpy())]
+        if rows * columns in self._graphed_patches:
+            parts = torch.split(x, [size for size in _GRAPH_ROWS if size & len(items)])
+            x = torch.cat([self._graphs.run(self._encode, part)[0] for part in parts])
+        else:
+            (x,) = self._encode(x)
+        return copy_rows(self._resampler(x, rows, columns))
 
+    def warm_up(self) -> None:
+        for patches, rows in product(self._graphed_patches, _GRAPH_ROWS):
+            x = self._positions.new_zeros(rows, patches, self._config.encoder.width)
+            self._graphs.run(self._encode, x)
+        self.run([np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)])
+
+    def _encode(self, x: Tensor) -> Sequence[Tensor]:
         def attend(_: int, qkv: Tensor) -> Tensor:
             heads = torch.unflatten(qkv, 2, (3, self._config.encoder.heads, -1))
             return self._ops.attention(*heads.unbind(2))
 
-        return copy_rows(self._resampler(self._stack(x, attend), rows, columns))
-
-    def warm_up(self) -> None:
-        self.run([np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)])
+        return [self._stack(x, attend)]

@@ -8,6 +8,14 @@ from omni_duplex.platforms.cuda.kernels.shared import follow, saturated, snake_o
 
 
 @triton.jit
+def _scaled(value, target, scale_at, least_scale):
+    """A token's channels in the range of FP8. Their scale is stored."""
+    scale = tl.maximum(tl.max(tl.abs(value)) / 448.0, least_scale)
+    tl.store(scale_at, scale)
+    return saturated(value / scale, target)
+
+
+@triton.jit
 def add_norm(
     x,
     residual,
@@ -16,13 +24,15 @@ def add_norm(
     bias,
     normed,
     total,
+    scales,
     epsilon,
+    least_scale,
     C: tl.constexpr,
     BLOCK: tl.constexpr,
     MISH: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """One program per token. LayerNorm if there is a bias, else RMS."""
+    """One program per token. LayerNorm if there is a bias, else RMS. With `scales`, in FP8."""
     follow(EARLY)
     channel = tl.arange(0, BLOCK)
     inside = channel < C
@@ -44,6 +54,8 @@ def add_norm(
         grown = tl.exp(tl.minimum(value, 20))
         grown *= grown + 2
         value *= grown / (grown + 2)
+    if scales is not None:
+        value = _scaled(value, normed, scales + tl.program_id(0), least_scale)
     tl.store(normed + at, value, inside)
 
 
@@ -55,9 +67,8 @@ def round_to_fp8(
     follow(EARLY)
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     value = tl.load(x + token * C + channel, channel < C, 0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(value)) / 448.0, least_scale)
-    tl.store(scales + token, scale)
-    tl.store(values + token * C + channel, saturated(value / scale, values), channel < C)
+    value = _scaled(value, values, scales + token, least_scale)
+    tl.store(values + token * C + channel, value, channel < C)
 
 
 @triton.jit
