@@ -26,7 +26,7 @@ from omni_duplex.engine.scheduler import Scheduler, Stage
 from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.operands import AttentionPlan, Sampling
 
-_TOKEN_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
+_TOKEN_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 2048, 4096)
 _PREFILL_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64)
 _MOVE_BUCKETS = (512, 1536)  # tokens; a full context of 2048 keeps the latter when it slides
 _MOST_STEPS = 2

@@ -11,7 +11,7 @@ from collections import deque
 # A player's usual buffer of 300 ms, less the 160 ms that the vocoder holds back, less a margin.
 _SLACK_S = 0.12
 _LATEST_START_S = 0.25  # no first audio is held longer after its unit was due
-_MEMORY_S, _MOST_REMEMBERED = 10, 1024
+_MEMORY_S, _MOST_REMEMBERED = 3, 1024
 
 
 class TurnPacer:
