@@ -3,8 +3,9 @@
 import gc
 
 # At the session limit a full collection takes about 0.1 s. Sessions leave no cycles behind, so
-# it can wait until the process has gained 750,000 objects, instead of the usual 70,000.
-_THRESHOLDS = 5000, 2, 50
+# it can wait for 900 young ones. Those are counted in objects gained, and long calls replace theirs
+# without gaining any: at a higher first threshold, so many pile up that each takes as long.
+_THRESHOLDS = 1500, 1, 300
 
 
 def settle_collector() -> None:
