@@ -34,7 +34,8 @@ def for_projection(x: Tensor, weight: Tensor) -> Tiles | None:
     tokens, (outputs, inputs) = math.prod(x.shape[:-1]), weight.shape
     if inputs % 16 or not tokens or not weight.is_contiguous():
         return None
-    if tokens <= 16:
+    is_small = weight.numel() <= 1 << 20
+    if tokens <= (32 if is_small and x.dtype != FP8 else 16):
         if outputs <= 1024:
             return Tiles(16, 8, 512, 6, 4, splits_inputs=True)
         if outputs <= 4096 <= inputs:
@@ -42,7 +43,7 @@ def for_projection(x: Tensor, weight: Tensor) -> Tiles | None:
         return Tiles(16, 16, 512, 4, 2)
     if tokens <= 32 and x.dtype == FP8:
         return Tiles(32, 32, 512, 3, 4, splits_inputs=True)
-    return Tiles(64, 32, 256, 5, 4) if tokens <= 128 and weight.numel() <= 1 << 20 else None
+    return Tiles(64, 32, 256, 5, 4) if tokens <= 128 and is_small else None
 
 
 def for_convolution(steps: int, outputs: int, dtype: torch.dtype, multiprocessors: int) -> Tiles:

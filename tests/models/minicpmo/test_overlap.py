@@ -106,9 +106,9 @@ async def test_a_prefix_is_shared_only_once_it_is_whole_and_never_replaced_in_us
     [
         ([], 0.05, 0),
         ([0.1, 0.1], 0.05, 0),
-        ([0.1, 0.9], 0.05, 0),  # an accident
-        ([0.1, 0.3, 0.3], 0.1, 0.08),
-        ([0.3, 0.3], 0.2, 0),
+        ([0.1] * 20 + [0.9], 0.05, 0),  # an accident
+        ([0.1, 0.2, 0.2], 0.1, 0.04),
+        ([0.2, 0.2], 0.15, 0),
         ([0.9, 0.9], 0.1, 0.15),
     ],
 )
@@ -131,4 +131,4 @@ async def test_a_held_turn_keeps_its_audio_until_the_hold_ends(stages, monkeypat
     async with opened(traces.tiny_model(), duplex(speaks=True, script=Script(units=UNITS))) as talk:
         holds = [(any(isinstance(o, Audio) for o in await unit(talk)), len(held)) for _ in UNITS]
     assert holds == [(False, 0), (True, 1), (True, 1), (True, 1)]
-    assert len(stages.pacer._waits) == 2
+    assert len(stages.pacer._units) == 2

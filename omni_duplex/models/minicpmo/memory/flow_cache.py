@@ -13,6 +13,7 @@ from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE
 from omni_duplex.models.minicpmo.nn.conformer import LOOK_AHEAD
 
 CHUNK_CODES = 25
+EARLY_CODES = 6  # their audio is that of the silence codes that every turn opens with
 MAX_CHUNK_CODES = CHUNK_CODES + LOOK_AHEAD - 1  # a last chunk consumes all that is left
 MAX_CHUNK_FRAMES = MAX_CHUNK_CODES * FRAMES_PER_CODE
 KEPT_END_FRAMES = 100

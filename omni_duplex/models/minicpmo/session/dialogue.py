@@ -211,12 +211,12 @@ class Dialogue:
     async def _perceive(self, samples: Samples, images: Sequence[Sequence[Tile]]) -> list[Token]:
         stages, control = self._stages, self._tokens.id
         heard: list[Token] = [self._tokens.unit]
+        audio = await self.audio.encode(stages.scheduler, samples, self._ticket)
         for tiles in images:
             seen = (stages.scheduler.submit(stages.vision, tile, self._ticket) for tile in tiles)
             for index, rows in enumerate(await asyncio.gather(*seen)):
                 tag = "slice" if index else "image"
                 heard += [control(f"<{tag}>"), *embedded(rows), control(f"</{tag}>")]
-        audio = await self.audio.encode(stages.scheduler, samples, self._ticket)
         return heard + embedded(audio)
 
     async def _generate(

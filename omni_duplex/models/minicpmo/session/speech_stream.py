@@ -14,7 +14,7 @@ from omni_duplex.core.priority import Ticket
 from omni_duplex.engine.sampling import noise_key
 from omni_duplex.engine.scheduler import Scheduler
 from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE
-from omni_duplex.models.minicpmo.memory.flow_cache import CHUNK_CODES, FlowCache
+from omni_duplex.models.minicpmo.memory.flow_cache import CHUNK_CODES, EARLY_CODES, FlowCache
 from omni_duplex.models.minicpmo.memory.speech_memory import Lease, Rank, SpeechMemory
 from omni_duplex.models.minicpmo.nn.conformer import LOOK_AHEAD
 from omni_duplex.models.minicpmo.stages import talker
@@ -34,7 +34,6 @@ from omni_duplex.models.minicpmo.stages.talker import (
 from omni_duplex.models.minicpmo.stages.voices import VoicePrompt
 
 _EAGER_CHUNK_CODES = 5  # enough for a turn's first audio
-EARLY_CODES = 6  # their audio is that of the silence codes that every turn opens with
 _TTS_BLOCKED_DRAWS = 50
 
 _Result = TypeVar("_Result")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from omni_duplex.audio.files import MAX_REFERENCE_S
 from omni_duplex.core.pcm import Samples, silence
 from omni_duplex.core.priority import Priority, Ticket
 from omni_duplex.engine.cache import kv_cache
@@ -33,6 +34,7 @@ UNIT_FRAMES = 50  # of the encoder; twice as many of mel
 _SAMPLES_BEFORE, _SAMPLES_UNSEEN, _SAMPLES_MIRRORED = 1080, 80, 40
 _UNIT_START = 520  # in that cut: the centre of the unit's first mel frame
 _FIXED_FLOOR_UNITS = 4
+_REFERENCE_BUCKETS = (int(MAX_REFERENCE_S / UNIT_S),)  # blocks; launches cost more than padding
 _NO_PEAK = -10.0
 
 
@@ -49,7 +51,7 @@ class AudioTower:
         )
         # The authors empty the cache when a unit and two extra frames would fill the positions.
         self.max_cached = (config.audio_positions - 3) // UNIT_FRAMES * UNIT_FRAMES
-        self._pool_size = config.audio_pool
+        self.pool_size = config.audio_pool
         self.convolve = MelConvolutions(apm, MEL_BINS, width)
         self._positions = apm.get("embed_positions.weight", config.audio_positions, width)
         self._stack = EncoderStack(apm, audio, WHISPER)
@@ -65,7 +67,7 @@ class AudioTower:
 
         x = self._stack(x + self._positions.index_select(0, plan.positions), attend)
         x = self._project2(functional.relu(self._project1(x)))
-        return x[: len(x) - len(x) % self._pool_size].view(-1, self._pool_size, x.shape[1]).mean(1)
+        return x.view(-1, self.pool_size, x.shape[1]).mean(1)
 
 
 class Peaks(NamedTuple):
@@ -123,16 +125,27 @@ class AudioStage(Stage[EncodeRequest, EncodeResult]):
     def warm_up(self) -> None:
         for rows in self._graphs.sizes_to_warm(self.max_rows):
             self._run([], rows)
+        self.encode_reference(torch.zeros(MEL_BINS, 2 * UNIT_FRAMES))
 
     def encode_reference(self, mel: Tensor) -> Tensor:
         """[bins, frames] -> [frames / 10, width]. A block sees itself and the past."""
-        mel = mel.T[None].to(self.encoder.platform.device)
-        x = self.encoder.convolve(mel, mel.new_ones(mel.shape[:2], dtype=torch.bool))[0]
-        starts = range(0, len(x), UNIT_FRAMES)
-        rows = [Row(self._reference_pages, at, min(UNIT_FRAMES, len(x) - at)) for at in starts]
-        shape = BatchShape(len(rows), len(x), UNIT_FRAMES, len(self._reference_pages))
+        count = mel.shape[1]
+        frames = -(-count // 2)
+        starts = range(0, frames, UNIT_FRAMES)
+        rows = [Row(self._reference_pages, at, min(UNIT_FRAMES, frames - at)) for at in starts]
+        blocks = self._graphs.pad(len(rows), _REFERENCE_BUCKETS)
+        shape = BatchShape(blocks, blocks * UNIT_FRAMES, UNIT_FRAMES, len(self._reference_pages))
+        padded = np.pad(mel.T.numpy(), ((0, 2 * shape.tokens - count), (0, 0)))
         metadata = self.pool.batch_metadata(rows, shape, causal=False)
-        return self.encoder.embed(x, self.pool, self._graphs.plan(metadata))
+        (embeddings,) = self._graphs.run(
+            self._reference, padded, np.array([count], np.int32), metadata
+        )
+        return embeddings[: frames // self.encoder.pool_size].clone()
+
+    def _reference(self, mel: Tensor, count: Tensor, plan: AttentionPlan) -> Sequence[Tensor]:
+        is_real = torch.arange(len(mel), device=mel.device) < count
+        x = self.encoder.convolve(mel[None], is_real[None])[0]
+        return [self.encoder.embed(x, self.pool, plan)]
 
     def _run(self, items: Sequence[EncodeRequest], rows: int) -> Sequence[Tensor]:
         cuts = np.zeros((rows, spectra.HOP * 104 + spectra.WINDOW), np.float32)

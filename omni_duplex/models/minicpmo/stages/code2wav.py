@@ -15,7 +15,7 @@ from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.scheduler import Deferred, Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import FRAMES_PER_CODE, MEL_BINS, FlowConfig
-from omni_duplex.models.minicpmo.memory.flow_cache import MAX_CHUNK_CODES, FlowCache
+from omni_duplex.models.minicpmo.memory.flow_cache import EARLY_CODES, MAX_CHUNK_CODES, FlowCache
 from omni_duplex.models.minicpmo.nn.conformer import LOOK_AHEAD, MAX_FRAMES, Conformer
 from omni_duplex.models.minicpmo.nn.dit import BRANCHES, DiT
 from omni_duplex.models.minicpmo.nn.hift import FRAME_SAMPLES, HiFT, Widths
@@ -110,7 +110,8 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
         history = max(len(item.history.codes) for item in items)
         history = self._graphs.pad(history, _HISTORY_BUCKETS)
         rows = self._graphs.pad(len(items), _ROW_BUCKETS)
-        mel, state = self._flow(items, rows, MAX_CHUNK_CODES, history, None)
+        width = min(each for each in _widths(rows) if each >= len(items[0].slots.codes))
+        mel, state = self._flow(items, rows, width, history, None)
         wait_for_flow = self._platform.mark()
         waveforms, state = self._sound(items, mel, state)
         on_host = self._platform.download(waveforms[: len(items)])
@@ -140,7 +141,8 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
     def warm_up(self) -> None:
         for rows in self._graphs.sizes_to_warm(self.max_rows, _ROW_BUCKETS):
             for history in self._graphs.sizes_to_warm(_HISTORY_BUCKETS[-1], _HISTORY_BUCKETS):
-                self._sound([], *self._flow([], rows, MAX_CHUNK_CODES, history, None))
+                for width in _widths(rows):
+                    self._sound([], *self._flow([], rows, width, history, None))
         for width in self._graphs.sizes_to_warm(_VOICE_BUCKETS[-1], _VOICE_BUCKETS):
             known_mel = self._initial_state.speaker.new_zeros(1, width * FRAMES_PER_CODE, MEL_BINS)
             self._flow([], 1, width, 0, known_mel)
@@ -226,6 +228,11 @@ class Code2WavStage(Stage[Chunk, ChunkAudio]):
         by_frame = (each.view(len(mel), mel.shape[1], -1) for each in (mel, source, speech))
         kept = [_take(each, tail, OVERLAP_FRAMES).flatten(1) for each in by_frame]
         return speech, torch.cat(kept, 1)
+
+
+def _widths(rows: int) -> Sequence[int]:
+    """In codes. A lone turn's first and last chunks are short, and its first is waited for."""
+    return (MAX_CHUNK_CODES, EARLY_CODES) if rows == 1 else (MAX_CHUNK_CODES,)
 
 
 def _ranges(starts: Tensor, count: int) -> Tensor:

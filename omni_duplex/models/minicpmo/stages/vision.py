@@ -117,7 +117,9 @@ class VisionStage(Stage[Tile, Tensor]):
         for patches, rows in product(self._graphed_patches, _GRAPH_ROWS):
             x = self._positions.new_zeros(rows, patches, self._config.encoder.width)
             self._graphs.run(self._encode, x)
-        self.run([np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)])
+        tile = np.zeros((self._config.tile_side, self._config.tile_side, 3), np.uint8)
+        for count in range(1, 1 + (self.max_rows if self._graphed_patches else 1)):
+            self.run([tile] * count)  # the kernels around the graphs vary with the count
 
     def _encode(self, x: Tensor) -> Sequence[Tensor]:
         def attend(_: int, qkv: Tensor) -> Tensor:
