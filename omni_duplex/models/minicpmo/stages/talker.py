@@ -134,6 +134,12 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         rows, count = self._graphs.pad(len(items)), len(items)
         ends = np.array([item.cached_len + len(item.inputs) for item in items], np.int32)
         width = self.pool.pages_for(self._graphs.pad(int(ends.max()) + DRAWS, self._contexts))
+        inputs = self._graphs.pad(
+            max(sum(len(item.inputs) for item in items), rows), _INPUT_BUCKETS
+        )
+        hidden = self._prefill(items, BatchShape(rows, inputs, inputs, width))
+
+        # The rest is laid out while the device works.
         recent = np.full((rows, REPETITION_WINDOW), self.talker.end_code)
         for row, item in enumerate(items):
             if history := item.history[-REPETITION_WINDOW:]:
@@ -147,10 +153,6 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
         steps, limits = np.tile(steps, (len(draws), 1, 1)), limits - numbers[..., None]
         steps[:, 3] += numbers * KEY_STRIDE
 
-        inputs = self._graphs.pad(
-            max(sum(len(item.inputs) for item in items), rows), _INPUT_BUCKETS
-        )
-        hidden = self._prefill(items, BatchShape(rows, inputs, inputs, width))
         first = (hidden, self._platform.upload(recent), steps[0], limits[0], filters)
         (window,) = self._graphs.run(self._draw, *first)
 
