@@ -215,6 +215,8 @@ class Scheduler:
                 queue, began_s = background, self._budget.begin()
                 try:
                     await self._run(batch := queue.take_batch(), queue)
+                    if self.platform.queues_work and self.policy.sessions_are_busy:
+                        await self._on_device(self._check_device)  # so all its time is charged
                 finally:
                     self._budget.end(began_s)
             elif sessions.waiting:
@@ -267,6 +269,7 @@ class Scheduler:
             raise
 
     def _check_device(self) -> None:
+        """Wait for its queue."""
         try:
             self.platform.synchronize()
         except Exception:

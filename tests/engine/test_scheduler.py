@@ -240,3 +240,17 @@ async def test_the_next_round_is_that_of_the_work_that_filled_the_gap(scheduler,
     await units[0]
     await units[1]
     assert log[1:5] == [("hear", ["early"]), "read", ("think", ["early"]), ("hear", ["late"])]
+
+
+async def test_background_work_is_charged_for_what_it_leaves_queued(scheduler, monkeypatch):
+    clock, stage = stop_the_clock(monkeypatch), Logged([], "queues")
+    monkeypatch.setattr(scheduler.platform, "queues_work", True)
+    monkeypatch.setattr(
+        scheduler.platform, "synchronize", lambda: setattr(clock, "now_s", clock.now_s + 1)
+    )
+    with scheduler.policy.tracking(urgent()):
+        await scheduler.submit(stage, 1, background())
+        second = asyncio.create_task(scheduler.submit(stage, 2, background()))
+        assert not (await asyncio.wait([second], timeout=0.1))[0]
+        clock.now_s += 20
+        assert await second == 4
