@@ -22,6 +22,7 @@ from omni_duplex.models.minicpmo.model import MiniCpm
 from omni_duplex.models.minicpmo.options import Script, SessionOptions
 from omni_duplex.models.minicpmo.session.dialogue import Dialogue
 from omni_duplex.models.options import ModelOptions
+from omni_duplex.platforms.base import Platform
 from omni_duplex.runtime.frame_queue import Frame
 
 SCRIPT = Script(listen_units=0, speak_units=1000)
@@ -30,12 +31,13 @@ CONTEXT_TOKENS = 1800
 UNITS = 4
 
 
-def time_calls(stage: Stage[Any, Any], spent_s: dict[str, float]) -> None:
+def time_calls(stage: Stage[Any, Any], platform: Platform, spent_s: dict[str, float]) -> None:
     run = stage.run
 
     def timed(items: Sequence[Any]) -> Sequence[Any]:
         start_s = time.perf_counter()
-        results = run(items)  # ends by reading its results on the host
+        results = list(run(items))
+        platform.synchronize()  # or the next stage would be charged for what is still queued
         spent_s[stage.name] += time.perf_counter() - start_s
         return results
 
@@ -89,7 +91,7 @@ def main() -> None:
     model = loaded.conversations
     stages, spent_s = model.stages, defaultdict[str, float](float)
     for stage in (stages.audio, stages.thinker, stages.speech.talker, stages.speech.code2wav):
-        time_calls(stage, spent_s)
+        time_calls(stage, stages.scheduler.platform, spent_s)
     for cohort in arguments.cohorts:
         asyncio.run(measure(model, cohort, spent_s, arguments.kernels))
     loaded.close()
