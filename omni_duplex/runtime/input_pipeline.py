@@ -253,12 +253,14 @@ class InputPipeline:
 
     def _check_held(self, held: HeldSpeech) -> None:
         """Its pauses are checked by their drafts."""
-        pause = self._vad.pause_samples
-        speech_s = (self._scanned_samples - pause - held.began.detected_sample) / self._rate_hz
-        if speech_s > murmurs.LONGEST_S or not self.answer.is_under_way:
+        end, pause = self._scanned_samples, self._vad.pause_samples
+        speech_s = (end - pause - held.since_sample) / self._rate_hz
+        whole_s = (end - pause - held.began.detected_sample) / self._rate_hz
+        is_long = speech_s > murmurs.LONGEST_S or whole_s > murmurs.LONGEST_NOISE_S
+        if is_long or not self.answer.is_under_way:
             held.release()
         elif speech_s > murmurs.FIRST_CHECK_S and not (pause or held.was_checked):
-            held.check(self._begin_draft(self._scanned_samples).text)
+            held.check(end, self._begin_draft(end).text)
 
     async def _settle_held(self, ended: SpeechEnded) -> bool:
         """Whether the utterance counts. One that the answer's end overtook does: a "yes" to it."""
@@ -269,7 +271,7 @@ class InputPipeline:
                 self._drop_draft()
                 self._draft = self._begin_draft(ended.end_sample)
             await asyncio.wait([self._draft.text])
-            held.judge(self._draft.text)
+            held.judge(self._draft.end_sample, self._draft.text)
             if not self.answer.is_under_way:
                 held.release()
         counts = not held.is_held
@@ -291,7 +293,7 @@ class InputPipeline:
             self._draft = self._begin_draft(end)
             self._draft.text.add_done_callback(self._tell_pause)
             if self._held:
-                self._held.check(self._draft.text)
+                self._held.check(end, self._draft.text)
 
     def _tell_pause(self, text: asyncio.Task[str | None]) -> None:
         is_current = self._draft and self._draft.text is text and not text.cancelled()

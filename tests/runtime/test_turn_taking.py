@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from omni_duplex.core import events
@@ -53,6 +54,11 @@ def test_murmurs(text):
     assert is_murmur(text)
 
 
+def test_a_laugh_or_sneeze_adds_no_words():
+    assert is_murmur("Hehehe. Ha ha ha ha ha ha ha. Tch. Yeah.")
+    assert not is_murmur("Ha ha ha ha ha ha ha. Stop.")
+
+
 @pytest.mark.parametrize(
     "text", ["Stop.", "No, wait.", "Yeah, but", "What?", "Hey!", "Okay, stop", "Nope", "5", "等等"]
 )
@@ -83,6 +89,19 @@ async def test_anything_else_counts_before_it_is_over(text, speech_s, pause_s):
         (started,) = await call.hear(talk(speech_s), pause(pause_s))
         assert started.audio_start_ms == 0
         assert count(await call.hear(pause(0.8)), events.ResponseCreated) == 1
+
+
+@pytest.mark.parametrize(
+    ("then", "speech_s"), [("Ha ha, stop", 0.8), ("Ha ha, yeah", 1.6), ("", 1.6), ("Ha ha", 4)]
+)
+async def test_a_long_laugh_is_held_but_not_what_follows_it_nor_for_ever(then, speech_s):
+    voice = np.tile(talk(1), 7)
+    async with call_with(SEMANTIC) as call:
+        await call.answer()
+        call.judges.text = "Ha ha ha."
+        assert await call.hear(voice[: 3 * RATE_HZ]) == []
+        call.judges.text = then
+        assert count(await call.hear(voice[: round(speech_s * RATE_HZ)]), events.SpeechStarted) == 1
 
 
 async def test_a_truncated_answer_is_no_longer_playing():

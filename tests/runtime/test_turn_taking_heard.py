@@ -55,6 +55,43 @@ async def say(voice, text):
     return samples, [word.end_ms * RATE_HZ // 1000 for each in chunks for word in each.words]
 
 
+def buzz(pitch_hz):
+    phase = 2 * np.pi * np.cumsum(pitch_hz) / RATE_HZ
+    return sum(np.sin(n * phase) / n for n in range(1, 25))
+
+
+def resonate(source, formants):
+    """Each formant is a centre and a half width in Hz, and a gain."""
+    hz = np.fft.rfftfreq(len(source), 1 / RATE_HZ)
+    response = sum(gain / (1 + 1j * (hz - centre) / width) for centre, width, gain in formants)
+    samples = np.fft.irfft(np.fft.rfft(source) * response, len(source))
+    return samples / samples.std()
+
+
+def synthetic_hum(rng, seconds):
+    t = np.linspace(0, 1, round(seconds * RATE_HZ))
+    pitch = rng.uniform(100, 220) * (1 + 0.15 * np.sin(np.pi * t * rng.uniform(1, 2.5)) - 0.1 * t)
+    pitch *= 1 + 0.01 * np.interp(t, np.linspace(0, 1, 60), rng.normal(size=60))
+    nasal = resonate(buzz(pitch), [(250, 50, 1), (1100, 100, 0.1), (2300, 150, 0.1)])
+    return (0.1 * nasal * np.sin(np.pi * t) ** 0.5).astype(np.float32)
+
+
+def synthetic_cough(rng, bursts):
+    """Each burst is a puff of noise that fades into a falling voice."""
+    pieces = []
+    for _ in range(bursts):
+        t = np.linspace(0, 1, round(rng.uniform(0.3, 0.45) * RATE_HZ))
+        mouth = (
+            (rng.uniform(450, 700), 80, 1),
+            (rng.uniform(1200, 1600), 120, 0.6),
+            (2600, 200, 0.3),
+        )
+        puff = resonate(rng.normal(size=len(t)), mouth) * np.exp(-5 * t)
+        voice = resonate(buzz(rng.uniform(180, 300) * (1 - 0.35 * t)), mouth)
+        pieces += [0.15 * (puff + 0.5 * voice * np.sin(np.pi * t) ** 2), pause(0.1)]
+    return np.concatenate(pieces).astype(np.float32)
+
+
 @pytest.fixture(scope="module")
 def clips():
     """By text, in each voice. A bar becomes a pause of a second inside the spoken sentence."""
@@ -123,6 +160,21 @@ async def test_murmurs_are_ignored_and_every_interruption_counts(model, clips):
     print(f"Of {len(MURMURS) * len(VOICES)} murmurs, these counted: {murmurs}")
     assert interruptions == {(text, voice) for text in INTERRUPTIONS for voice in VOICES}
     assert len(murmurs) <= 0.1 * len(MURMURS) * len(VOICES)
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"), [(synthetic_hum, (0.4, 0.7, 1, 1.5, 2)), (synthetic_cough, (1, 2, 2, 3, 3))]
+)
+async def test_hums_and_coughs_are_ignored(model, clips, make, sizes):
+    rng = np.random.default_rng(0)
+    sounds = [make(rng, size) for size in sizes * 2]
+    voiced = sum([bool(await count_turns(model, sound, TurnDetection())) for sound in sounds])
+    async with call_on(model, SEMANTIC, model.speech_to_text) as call:
+        await call.hear(clips[QUESTION][0], pause(2.7))
+        noticed = sum([bool(await call.hear(sound, pause(2.7))) for sound in sounds])
+    print(f"Of {len(sounds)} by {make.__name__}, {voiced} pass for a voice and {noticed} counted")
+    assert voiced >= len(sounds) / 2  # or Whisper would hardly be asked
+    assert noticed <= 0.1 * len(sounds)
 
 
 async def test_a_transcription_session_sends_words_before_the_turn_ends(model, clips):
