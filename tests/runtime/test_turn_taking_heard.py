@@ -165,13 +165,17 @@ async def test_murmurs_are_ignored_and_every_interruption_counts(model, clips):
 @pytest.mark.parametrize(
     ("make", "sizes"), [(synthetic_hum, (0.4, 0.7, 1, 1.5, 2)), (synthetic_cough, (1, 2, 2, 3, 3))]
 )
-async def test_hums_and_coughs_are_ignored(model, clips, make, sizes):
+async def test_hums_and_coughs_are_ignored(model, make, sizes):
+    """Each has a call of its own: later in a call, the detector takes fewer for a voice."""
     rng = np.random.default_rng(0)
     sounds = [make(rng, size) for size in sizes * 2]
     voiced = sum([bool(await count_turns(model, sound, TurnDetection())) for sound in sounds])
-    async with call_on(model, SEMANTIC, model.speech_to_text) as call:
-        await call.hear(clips[QUESTION][0], pause(2.7))
-        noticed = sum([bool(await call.hear(sound, pause(2.7))) for sound in sounds])
+    noticed = 0
+    for sound in sounds:
+        async with call_on(model, SEMANTIC, model.speech_to_text) as call:
+            call.conversation.input._language = "en"  # as after a turn in English
+            await call.answer()
+            noticed += bool(await call.hear(pause(0.3), sound, pause(2.7)))
     print(f"Of {len(sounds)} by {make.__name__}, {voiced} pass for a voice and {noticed} counted")
     assert voiced >= len(sounds) / 2  # or Whisper would hardly be asked
     assert noticed <= 0.1 * len(sounds)
