@@ -22,7 +22,7 @@ from omni_duplex.engine.cache.kv_cache import BatchShape, Ints, PagePool, Row
 from omni_duplex.engine.graphs import Graphs
 from omni_duplex.engine.layers.decoder import Decoder, Vocabulary
 from omni_duplex.engine.sampling import SamplingStep
-from omni_duplex.engine.scheduler import Scheduler, Stage
+from omni_duplex.engine.scheduler import Calls, Scheduler, Stage
 from omni_duplex.platforms.base import Platform
 from omni_duplex.platforms.operands import AttentionPlan, Sampling
 
@@ -95,13 +95,10 @@ class ExtendResult(NamedTuple):
     ahead: ExtendRequest | None = None  # the foreseen token, with its `hidden`
 
 
-class _MoveStage(Stage[Callable[[], None], None]):
+class _MoveStage(Calls):
     name = "move"
     max_rows = 4
     fills_gaps = True
-
-    def run(self, items: Sequence[Callable[[], None]]) -> Sequence[None]:
-        return [move() for move in items]
 
 
 class DecoderStage(Stage[ExtendRequest, ExtendResult]):

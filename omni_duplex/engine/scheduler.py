@@ -76,7 +76,7 @@ class Deferred(Sequence[Result]):
         return self._results
 
 
-class _Calls(Stage[Callable[[], Any], Any]):
+class Calls(Stage[Callable[[], Any], Any]):
     name = "call"
     max_rows = 1
 
@@ -170,7 +170,7 @@ class Scheduler:
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)  # by stage, then size
         self._queues = {priority: _Queue() for priority in Priority}
         self._budget = BackgroundBudget(self.policy)
-        self._calls = _Calls()
+        self._calls = Calls()
         self._pump: asyncio.Task[None] | None = None
         self._waking: asyncio.TimerHandle | None = None
         self._device = ThreadPoolExecutor(1, "device", initializer=platform.bind_thread)

@@ -29,16 +29,16 @@ class Dialect(NamedTuple):
     final_norm: str
     mlp_prefix: str
     biased: tuple[str, ...]
-    gelu: str
+    has_tanh_gelu: bool
 
 
 WHISPER = Dialect(
     "layers", "self_attn_layer_norm", "final_layer_norm", "layer_norm", "",
-    ("q_proj", "v_proj"), "none",
+    ("q_proj", "v_proj"), has_tanh_gelu=False,
 )  # fmt: skip
 SIGLIP = Dialect(
     "encoder.layers", "layer_norm1", "layer_norm2", "post_layernorm", "mlp.",
-    ("q_proj", "k_proj", "v_proj"), "tanh",
+    ("q_proj", "k_proj", "v_proj"), has_tanh_gelu=True,
 )  # fmt: skip
 
 
@@ -59,7 +59,7 @@ class EncoderStack:
         projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
         self.blocks = range(2 * config.layers)  # each layer's attention, then its MLP
         self._ops = weights.platform
-        self._gelu = dialect.gelu
+        self._has_tanh_gelu = dialect.has_tanh_gelu
         self._final_norm = weights.norm(dialect.final_norm, width, epsilon)
         self._layers = [
             _Layer(
@@ -85,9 +85,10 @@ class EncoderStack:
             layer = self._layers[index]
             if is_mlp:
                 x, residual = self._ops.add_layer_norm(x, residual, *layer.mlp_norm)
-                is_tanh = self._gelu == "tanh"
-                x = self._ops.gelu_linear(x, layer.up) if is_tanh else functional.gelu(layer.up(x))
-                x = layer.down(x)
+                if self._has_tanh_gelu:
+                    x = layer.down(self._ops.gelu_linear(x, layer.up))
+                else:
+                    x = layer.down(functional.gelu(layer.up(x)))
             else:
                 x, residual = self._ops.add_layer_norm(x, residual, *layer.attention_norm)
                 x = layer.output(attend(index, layer.qkv(x)).flatten(-2))

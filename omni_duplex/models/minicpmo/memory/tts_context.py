@@ -25,7 +25,7 @@ class TtsContext:
 
     @asynccontextmanager
     async def hold(
-        self, tokens: int, prefix_key: str = "", prefix_len: int = 0
+        self, tokens: int, prefix_key: str, prefix_len: int
     ) -> AsyncIterator[tuple[Ints, int]]:
         """Pages, and how many tokens they have cached. The block must feed all the others.
 
