@@ -159,6 +159,7 @@ class DuplexConversation(BaseConversation, ABC):
         self.tasks.spawn(self._loop())
 
     def configure(self, settings: Settings) -> None:
+        self.frames.scan()
         super().configure(settings)
         self._is_prepared = False
         self._awake.set()
@@ -176,14 +177,14 @@ class DuplexConversation(BaseConversation, ABC):
         self._note_input()
 
     def flush(self) -> None:
-        super().flush()
         self.frames.end_frame()
+        super().flush()
         self._input_has_ended = self.finishes_on_silence
         self._awake.set()
 
     def clear(self) -> None:
-        super().clear()
         self.frames.end_frame(keep=False)
+        super().clear()
 
     def tell(self, item: Item) -> None:
         self.tell_all([item])

@@ -18,6 +18,9 @@ from omni_duplex.runtime.input_pipeline import InputPipeline
 
 MAX_PENDING_MESSAGES = 1024
 _FRESH_S = 0.25
+# Without turn detection, only a whole frame's speech matters. So most of it is scanned as one
+# piece, and the rest as it comes, which leaves little to wait for at the frame's end.
+_SCANNED_AT_ONCE_SHARE = 0.75
 
 
 @dataclass(eq=False)
@@ -73,7 +76,8 @@ class FrameQueue:
         self.open_frame = Frame(silence(frame_samples))
         self._pipeline = pipeline
         self._frame_samples = frame_samples
-        self._filled = 0
+        self._filled = self._scanned = 0  # samples of the open frame
+        self._speech_hint: bool | None = None  # of those between
         self._work: deque[Work] = deque()
         self._frame_count = 0
 
@@ -92,16 +96,28 @@ class FrameQueue:
         size, samples = self._frame_samples, heard.samples
         self.open_frame.force_listen |= heard.force_listen
         self.open_frame.is_speech |= bool(heard.is_speech)
+        if heard.is_speech != self._speech_hint:
+            self.scan()
+            self._speech_hint = heard.is_speech
         while len(samples):
             # Cut at the frame's end first, so that speech marks only the frames that hold it.
             piece, samples = samples[: size - self._filled], samples[size - self._filled :]
             frame = self.open_frame
             frame.force_listen |= heard.force_listen
             frame.samples[self._filled : self._filled + len(piece)] = piece
-            self._pipeline.hear(piece, frame.expect_scan(heard.is_speech))
+            self._pipeline.store(piece)
             self._filled += len(piece)
             if self._filled == size:
                 self.end_frame()
+        if self._pipeline.settings.turn_detection or self._filled >= _SCANNED_AT_ONCE_SHARE * size:
+            self.scan()
+
+    def scan(self) -> None:
+        """Give the detector all that it has not had of the open frame."""
+        frame = self.open_frame
+        if len(piece := frame.samples[self._scanned : self._filled]):
+            self._pipeline.scan(piece, frame.expect_scan(self._speech_hint))
+        self._scanned = self._filled
 
     def add_clip(self, samples: Samples) -> None:
         """Audio that came whole. It is no part of the stream, so the detector does not read it."""
@@ -114,11 +130,13 @@ class FrameQueue:
 
     def end_frame(self, keep: bool = True) -> None:
         """Pad the open frame with silence, or drop it."""
+        self.scan()
         frame = self.open_frame
         if keep and (self._filled or frame.attachments):
             frame.arrived_s = time.monotonic()
             self._put(frame)
-        self.open_frame, self._filled = Frame(silence(self._frame_samples)), 0
+        self.open_frame = Frame(silence(self._frame_samples))
+        self._filled = self._scanned = 0
 
     def take(self) -> Work | None:
         work = self._work.popleft() if self._work else None

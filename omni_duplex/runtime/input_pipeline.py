@@ -118,7 +118,7 @@ class InputPipeline:
         return self._buffer.read(start_sample, end_sample)
 
     def start(self) -> None:
-        self._tasks.spawn(self._scan())
+        self._tasks.spawn(self._scan_blocks())
         self._tasks.spawn(self._transcribe_clips())
 
     def check_room(self, samples: int, waiting_samples: int = 0) -> None:
@@ -126,8 +126,15 @@ class InputPipeline:
         self._check_pending(max(self._unscanned_samples, waiting_samples) + samples)
 
     def hear(self, samples: Samples, on_scanned: Callable[[bool], None] | None = None) -> None:
-        """`on_scanned` is called once, for the whole of `samples` if that is a second at most."""
+        self.store(samples)
+        self.scan(samples, on_scanned)
+
+    def store(self, samples: Samples) -> None:
+        """The caller owes them to `scan`, before `forget_utterance` or new settings."""
         self._buffer.append(samples)
+
+    def scan(self, samples: Samples, on_scanned: Callable[[bool], None] | None) -> None:
+        """`on_scanned` is called once, for the whole of `samples` if that is a second at most."""
         is_scanning = self._unscanned_samples or self._held
         if not (self.config.flags_speech or self.settings.turn_detection or is_scanning):
             self._vad.skip(len(samples))
@@ -206,7 +213,7 @@ class InputPipeline:
                 "audio",
             )
 
-    async def _scan(self) -> None:
+    async def _scan_blocks(self) -> None:
         try:
             while True:
                 if block := await self._blocks.get():

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnxruntime
@@ -46,11 +46,34 @@ _Rated: TypeAlias = tuple[_Floats, _Floats]  # speech probabilities [frames], st
 _STATE_SHAPE = (2, 1, 128)  # the LSTM's hidden and cell state
 
 
-@dataclass(frozen=True)
-class _Job:
+class _Job(NamedTuple):
     frames: _Floats  # [frames, CONTEXT_SAMPLES + FRAME_SAMPLES]
     state: _Floats
-    result: asyncio.Future[_Rated]
+
+
+class _Framer:
+    """One stream's input, cut into the network's frames. That is done on the detector's thread."""
+
+    def __init__(self, rate_hz: int) -> None:
+        self.state: _Floats = np.zeros(_STATE_SHAPE, np.float32)
+        self.frames = np.empty((0, CONTEXT_SAMPLES + FRAME_SAMPLES), np.float32)  # the last cut
+        self._rate_hz = rate_hz
+        self._resampler = Resampler(rate_hz, RATE_HZ)
+        self._pieces: list[Samples] = []  # at `rate_hz`
+        self._unread = silence(CONTEXT_SAMPLES)  # the context, then less than a frame
+
+    def add(self, samples: Samples) -> bool:
+        """Whether there is enough for a frame."""
+        self._pieces.append(samples)
+        added = sum(map(len, self._pieces)) * RATE_HZ // self._rate_hz
+        return len(self._unread) + added >= CONTEXT_SAMPLES + FRAME_SAMPLES
+
+    def cut(self) -> _Job:
+        pieces, self._pieces = self._pieces, []
+        unread = np.concatenate([self._unread, *map(self._resampler.process, pieces)])
+        self.frames = _frames_of(unread)
+        self._unread = unread[len(self.frames) * FRAME_SAMPLES :]
+        return _Job(self.frames, self.state)
 
 
 def _load_network(file_name: str) -> onnxruntime.InferenceSession:
@@ -70,18 +93,18 @@ class VoiceDetector:
         self._across_streams = _load_network("silero_vad_16k_op15.onnx")
         self._along_stream = _load_network("silero_vad_16k_sequence.onnx")
         self.streams: weakref.WeakSet[VadStream] = weakref.WeakSet()
-        self._jobs: list[_Job] = []  # one per stream
+        self._waiting: dict[_Framer, asyncio.Future[list[float]]] = {}
         self._pump: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "voice-detector")
         count = min(max(usable_cores() - _SPARED_CORES, 1), _MOST_WORKERS)
         self._workers = Workers(count, "voice-detector", PROCESS_POLICY)  # for recordings
 
-    async def rate(self, frames: _Floats, state: _Floats) -> _Rated:
-        job = _Job(frames, state, asyncio.get_running_loop().create_future())
-        self._jobs.append(job)
+    async def rate(self, framer: _Framer) -> list[float]:
+        """The probability of speech in each of the frames that it has next."""
+        self._waiting[framer] = asyncio.get_running_loop().create_future()
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run_batches())
-        return await job.result
+        return await self._waiting[framer]
 
     async def rate_recording(
         self, read: Callable[[int, int], Samples], sample_count: int, ticket: Ticket
@@ -115,19 +138,28 @@ class VoiceDetector:
 
     async def _run_batches(self) -> None:
         loop = asyncio.get_running_loop()
-        while self._jobs:
+        while self._waiting:
             if len(self.streams) >= _MANY_STREAMS:
                 await asyncio.sleep(_GATHER_S)
-            jobs, self._jobs = sorted(self._jobs, key=lambda job: len(job.frames)), []
+            batch, self._waiting = self._waiting, {}
             try:
-                rated = await loop.run_in_executor(self._thread, self._rate_all, jobs)
-                for job, result in zip(jobs, rated, strict=True):
-                    if not job.result.done():
-                        job.result.set_result(result)
+                rated = await loop.run_in_executor(self._thread, self._advance, list(batch))
+                for framer, result in batch.items():
+                    if not result.done():
+                        result.set_result(rated.get(framer, []))
             except Exception as error:
-                for job in jobs:
-                    if not job.result.done():
-                        job.result.set_exception(error)
+                for result in batch.values():
+                    if not result.done():
+                        result.set_exception(error)
+
+    def _advance(self, framers: list[_Framer]) -> dict[_Framer, list[float]]:
+        """Those whose resampler still holds a frame back are left out."""
+        jobs = {framer: job for framer in framers if len((job := framer.cut()).frames)}
+        order = sorted(jobs, key=lambda framer: len(framer.frames))
+        rated = dict(zip(order, self._rate_all([jobs[each] for each in order]), strict=True))
+        for framer, (_, state) in rated.items():
+            framer.state = state
+        return {framer: probabilities.tolist() for framer, (probabilities, _) in rated.items()}
 
     def _rate_all(self, jobs: list[_Job]) -> list[_Rated]:
         """`jobs` come shortest first. Each call of a network has to win the GIL back."""
@@ -181,9 +213,7 @@ class VadStream:
     def __init__(self, detector: VoiceDetector, rate_hz: int = RATE_HZ) -> None:
         self._detector = detector
         self._rate_hz = rate_hz
-        self._resampler = Resampler(rate_hz, RATE_HZ)
-        self._state: _Floats = np.zeros(_STATE_SHAPE, np.float32)
-        self._unread = silence(CONTEXT_SAMPLES)  # the context, then less than a frame
+        self._framer = _Framer(rate_hz)
         self._read_samples = 0
         self._reported_samples = 0
         self._skipped_samples = 0  # at `rate_hz`, since the last scan
@@ -224,15 +254,16 @@ class VadStream:
         self._read_samples += self._skipped_samples * RATE_HZ // self._rate_hz
         self._skipped_samples = 0
         outputs: list[SpeechBegan | SpeechEnded | Scanned] = []
-        samples, has_speech = self._resampler.process(samples), False
+        has_speech, block_samples = False, self._position(MAX_JOB_FRAMES * FRAME_SAMPLES)
         threshold = (detection or TurnDetection()).threshold
-        for offset in range(0, len(samples), MAX_JOB_FRAMES * FRAME_SAMPLES):
-            block = samples[offset : offset + MAX_JOB_FRAMES * FRAME_SAMPLES]
-            for frame, probability in await self._rate(block):
+        for offset in range(0, len(samples), block_samples):
+            probabilities = await self._rate(samples[offset : offset + block_samples])
+            for index, probability in enumerate(probabilities):
                 self._count(probability, threshold)
                 has_speech |= self._speech_frames >= MIN_SPEECH_FRAMES
                 if detection is None:
                     continue
+                frame = self._framer.frames[index, CONTEXT_SAMPLES:]
                 enough_pause = await self._enough_pause(frame, detection)
                 if boundary := self._find_boundary(detection, enough_pause):
                     outputs.append(boundary)
@@ -242,17 +273,11 @@ class VadStream:
                 outputs.append(Scanned(self._position(self._read_samples)))
         return Scan(outputs, has_speech)
 
-    async def _rate(self, samples: Samples) -> list[tuple[Samples, float]]:
-        unread = np.concatenate([self._unread, samples])
-        frame_count = (len(unread) - CONTEXT_SAMPLES) // FRAME_SAMPLES
-        self._unread = unread[frame_count * FRAME_SAMPLES :]
-        if not frame_count:
+    async def _rate(self, samples: Samples) -> list[float]:
+        if not self._framer.add(samples):
             return []
         self._detector.streams.add(self)
-        probabilities, self._state = await self._detector.rate(
-            frames := _frames_of(unread), self._state
-        )
-        return list(zip(frames[:, CONTEXT_SAMPLES:], probabilities.tolist(), strict=True))
+        return await self._detector.rate(self._framer)
 
     def _count(self, probability: float, threshold: float) -> None:
         self._read_samples += FRAME_SAMPLES

@@ -1,11 +1,12 @@
 import asyncio
+import threading
 import wave
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from omni_duplex.audio.resample import resample
+from omni_duplex.audio.resample import Resampler, resample
 from omni_duplex.core.outputs import Scanned, SpeechBegan, SpeechEnded
 from omni_duplex.core.pcm import silence
 from omni_duplex.core.settings import TurnDetection
@@ -68,13 +69,30 @@ async def test_boundaries_depend_on_neither_append_size_nor_other_sessions(detec
 
 
 async def test_streams_that_share_a_batch_are_rated_as_they_are_alone(detector, speech):
-    frames = speech[: 40 * 576].reshape(40, 576)
-    _, state = await detector.rate(frames[:9], np.zeros((2, 1, 128), np.float32))
-    jobs = [(frames[9 + at :][:n], state / (1 + at)) for at, n in enumerate((3, 1, 20, 2, 1, 3))]
-    together = await asyncio.gather(*(detector.rate(*job) for job in jobs))
+    async def rate(at, frame_count):
+        framer, frames = vad._Framer(RATE), speech[: 40 * 512].reshape(40, 512)
+        for piece in frames[at:][:9], frames[9 + at :][:frame_count]:
+            framer.add(piece.flatten())
+            probabilities = await detector.rate(framer)
+        return probabilities, framer.state
+
+    jobs = list(enumerate((3, 1, 20, 2, 1, 3)))
+    together = await asyncio.gather(*(rate(*job) for job in jobs))
     for job, rated in zip(jobs, together, strict=True):
-        for shared, alone in zip(rated, await detector.rate(*job), strict=True):
+        for shared, alone in zip(rated, await rate(*job), strict=True):
             np.testing.assert_allclose(shared, alone, atol=1e-5)
+
+
+async def test_nothing_is_resampled_or_framed_on_the_event_loop(detector, speech, monkeypatch):
+    threads = set()
+
+    def noted(function):
+        return lambda *arguments: threads.add(threading.current_thread()) or function(*arguments)
+
+    monkeypatch.setattr(Resampler, "process", noted(Resampler.process))
+    monkeypatch.setattr(vad, "_frames_of", noted(vad._frames_of))
+    assert await boundaries(VadStream(detector, 24_000), speech, append_samples=480)
+    assert [each.name for each in threads] == ["voice-detector_0"]
 
 
 @pytest.mark.parametrize("kind", ["silence", "hiss", "roar", "clicks", "hum", "beeps"])
