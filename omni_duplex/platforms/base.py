@@ -26,6 +26,7 @@ from omni_duplex.platforms.operands import (
     Rotation,
     Sampling,
     Snake,
+    Tails,
 )
 
 
@@ -187,8 +188,21 @@ class Platform(ABC):
         """`linear`, then GELU in its tanh form."""
         return functional.gelu(linear(x), approximate="tanh")
 
-    def layer_norm_mish(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        return functional.mish(self.add_layer_norm(x, None, weight, bias, epsilon)[0])
+    def normed_windows(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        gate: Tensor | None = None,
+        *,
+        tails: Tails,
+        mish: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """`add_layer_norm`, with its first result through Mish and then `causal_windows`."""
+        normed, total = self.add_layer_norm(x, residual, weight, bias, epsilon, gate)
+        return self.causal_windows(functional.mish(normed) if mish else normed, *tails), total
 
     def swiglu(self, x: Tensor) -> Tensor:
         """[T, 2C] -> [T, C]: SiLU of the first half times the second."""

@@ -30,6 +30,7 @@ from omni_duplex.platforms.operands import (
     Rotation,
     Sampling,
     Snake,
+    Tails,
 )
 
 __all__ = ["CHECKS", "FP8_CHECKS"]
@@ -93,8 +94,6 @@ def _norms(ops: Platform) -> None:
     for width in (576, 4096):
         x, residual = _random(ops, 2, 5, width)
         weight, bias, gate = _random(ops, 3, width)
-        y = _normalized(_exact(x), weight, bias, 0.1)
-        _expect(ops.layer_norm_mish(x, weight, bias, 0.1), y * np.tanh(np.logaddexp(0, y)))
         for added in (None, residual):
             base = 0 if added is None else _exact(added)
             normed, total = ops.add_rms_norm(x, added, weight, 0.1)
@@ -167,12 +166,24 @@ def _convolve(ops: Platform) -> None:
 
 
 def _causal_windows(ops: Platform) -> None:
-    x, tail, lengths = _random(ops, 3, 7, 32), _random(ops, 3, 2, 32), [7, 1, 4]
-    new_tail = torch.full_like(tail, torch.nan)
-    windows = ops.causal_windows(x, tail, _ints(ops, lengths), new_tail)
-    joined = np.concatenate([_exact(tail), _exact(x)], axis=1)
-    _expect(windows, np.stack([joined[:, at : at + 3].reshape(3, -1) for at in range(7)], 1))
-    _expect(new_tail, np.stack([joined[row, at : at + 2] for row, at in enumerate(lengths)]))
+    """Alone, and behind a norm."""
+    (x, residual), tail, lengths = _random(ops, 2, 4, 7, 48), _random(ops, 4, 2, 48), [7, 1, 4, 0]
+    tails = Tails(tail, _ints(ops, lengths), torch.full_like(tail, torch.nan))
+
+    def expect(windows: Tensor, frames: Exact) -> None:
+        joined = np.concatenate([_exact(tail), frames], axis=1)
+        _expect(windows, np.stack([joined[:, at : at + 3].reshape(4, -1) for at in range(7)], 1))
+        _expect(tails.new, np.stack([joined[row, at : at + 2] for row, at in enumerate(lengths)]))
+        tails.new.fill_(torch.nan)
+
+    expect(ops.causal_windows(x, *tails), _exact(x))
+    weight, bias, gate = _random(ops, 3, 48)
+    windows, total = ops.normed_windows(x, residual, weight, bias, 0.1, gate, tails=tails)
+    _expect(total, exact := _exact(x) * _exact(gate) + _exact(residual))
+    expect(windows, _normalized(exact, weight, bias, 0.1))
+    windows, _ = ops.normed_windows(x, None, weight, bias, 0.1, tails=tails, mish=True)
+    y = _normalized(_exact(x), weight, bias, 0.1)
+    expect(windows, y * np.tanh(np.logaddexp(0, y)))
 
 
 def _plan(
@@ -385,6 +396,9 @@ def _sampler_penalties(ops: Platform) -> None:
     tokens = ops.sample(given, greedy._replace(penalty=penalty, banned=banned)).tolist()
     assert tokens == [8500, 8500, 70], f"penalised and banned: {tokens}"
     assert ops.sample(given, greedy).tolist() == [5, 5, 5], "the logits were changed"
+    for bans, expected in (None, [8500, 8500, 5]), (banned[2, :8600], [70, 70, 70]):
+        tokens = ops.sample(given[:, :8600], greedy._replace(penalty=penalty, banned=bans)).tolist()
+        assert tokens == expected, f"penalised in a slice: {tokens}"
 
 
 def _sampler_seeds(ops: Platform) -> None:

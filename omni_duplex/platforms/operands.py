@@ -81,6 +81,14 @@ class Snake(NamedTuple):
     lengths: Tensor | None = None  # [B] int32
 
 
+class Tails(NamedTuple):
+    """What `causal_windows` takes beside its input."""
+
+    old: Tensor  # [B, K - 1, C]
+    lengths: Tensor  # [B] int32
+    new: Tensor
+
+
 class Penalty(NamedTuple):
     """Factors for chosen logits. An id may repeat in a row if its factors are the same."""
 

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
 SCRIPT = Path(__file__).with_name("triton_without_a_card.py")
 KERNELS = {
-    *("add_norm", "swiglu", "snake", "causal_windows", "round_to_fp8"),
+    *("add_norm", "swiglu", "snake", "causal_windows", "round_to_fp8", "penalize"),
     *(
         "store_qkv",
         "paged_attention",

@@ -34,6 +34,7 @@ class Recorded(Interpreted):
         variant = constants.get("CAUSAL"), constants.get("PAGE"), constants.get("ACTIVATION")
         variant += (
             constants.get("SPLITS"),
+            constants.get("REACH"),
             any(getattr(each, "dtype", None) == FP8 for each in operands),
         )
         self.launches.setdefault((kernel, variant), (operands, constants))

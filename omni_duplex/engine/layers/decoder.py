@@ -153,7 +153,7 @@ class Decoder:
             ops.write_cache(ops.rotate(keys, rotation), values, cache, targets)
 
     def rotation(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None].float() * self._frequencies
+        angles = positions[..., None].float() * self._frequencies
         return Rotation(angles.cos(), angles.sin())
 
 

@@ -15,10 +15,12 @@ from omni_duplex.platforms.operands import (
     Linear,
     Rotation,
     Sampling,
+    Tails,
 )
 
 _MAX_SPLITS = 16
 _MOST_BISECTED = 4096  # scores of a row that one program holds
+_PENALIZED_AT_ONCE = 2048
 _SHORTEST_SPLIT_CONTEXT = 1024  # below this, merging the shares costs more than it saves
 
 
@@ -28,9 +30,6 @@ def _head_sizes(head_size: int) -> dict[str, int]:
 
 class TritonPlatform(TritonProducts):
     """Touches no CUDA device, so Triton's interpreter and compiler can run it without a card."""
-
-    def layer_norm_mish(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        return self._add_norm(x, None, weight, bias, epsilon, mish=True)[0]
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
@@ -48,6 +47,20 @@ class TritonPlatform(TritonProducts):
     ) -> tuple[Tensor, Tensor]:
         return self._add_norm(x, residual, weight, bias, epsilon, gate)
 
+    def normed_windows(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        gate: Tensor | None = None,
+        *,
+        tails: Tails,
+        mish: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        return self._add_norm(x, residual, weight, bias, epsilon, gate, tails=tails, mish=mish)
+
     def _add_norm(
         self,
         x: Tensor,
@@ -57,18 +70,23 @@ class TritonPlatform(TritonProducts):
         epsilon: float,
         gate: Tensor | None = None,
         *,
+        tails: Tails | None = None,
         mish: bool = False,
         scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """One kernel does both norms: without `bias` it is RMSNorm. FP8 fills `scales`."""
         x, channels = x.contiguous(), x.shape[-1]
         residual = None if residual is None else residual.contiguous()
-        normed = torch.empty_like(x, dtype=x.dtype if scales is None else FP8)
+        reach = tails.old.shape[1] if tails else 0
+        shape = *x.shape[:-1], (reach + 1) * channels
+        normed = x.new_empty(shape, dtype=x.dtype if scales is None else FP8)
         total = None if residual is None and gate is None else torch.empty_like(x)
         self.launch(
             "add_norm",
             [x.numel() // channels],
             *(x, residual, gate, weight, bias, normed, total, scales, epsilon, LEAST_SCALE),
+            *((tails.old.contiguous(), *tails[1:], x.shape[1]) if tails else [None] * 4),
+            REACH=reach,
             C=channels,
             BLOCK=block(channels),
             MISH=mish,
@@ -260,6 +278,25 @@ class TritonPlatform(TritonProducts):
             **_head_sizes(head_size),
         )
         return output
+
+    def penalize(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        if (penalty := sampling.penalty) is None:
+            return super().penalize(logits, sampling)
+        (rows, vocabulary), count = logits.shape, penalty.ids.shape[1]
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        scores, banned = logits.new_empty(logits.shape, dtype=torch.float32), sampling.banned
+        self.launch(
+            "penalize",
+            [blocks(vocabulary, _PENALIZED_AT_ONCE), rows],
+            *(logits, *(each.contiguous() for each in penalty)),
+            *(None if banned is None else banned.contiguous(), scores, logits.stride(0)),
+            V=vocabulary,
+            N=count,
+            BANS_BY_ROW=banned is not None and banned.ndim == 2,
+            BLOCK=_PENALIZED_AT_ONCE,
+            BLOCK_N=block(count),
+        )
+        return scores
 
     def lowest_kept(self, scores: Tensor, sampling: Sampling) -> Tensor:
         if min(scores.shape[1], sampling.candidates) > _MOST_BISECTED:

@@ -1,7 +1,9 @@
 """The flow's decoder: ten guided Euler steps from noise to mel, each with caches of its own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,12 +12,14 @@ from torch.nn import functional
 from omni_duplex.engine.cache.kv_cache import CacheShape
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import MEL_BINS, FlowConfig
-from omni_duplex.platforms.operands import AttentionPlan, HeadNorm, LayerCache
+from omni_duplex.platforms.operands import AttentionPlan, HeadNorm, LayerCache, Tails
 
 STEPS = 10
 BRANCHES = 2  # conditional, then unconditional
 _EPSILON = 1e-6
 _TIME_FEATURES = 256
+
+_Norm: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
 
 
 def _modulations(weights: Weights, time: Tensor, groups: int, parts: int) -> Tensor:
@@ -118,11 +122,11 @@ class DiT:
         residual: Tensor | None = None
         gate: Tensor | None = None
 
-        def next_branch(x: Tensor, modulation: Tensor) -> Tensor:
+        def next_branch(x: Tensor, modulation: Tensor, norm: _Norm = ops.add_layer_norm) -> Tensor:
             """Add the finished branch's gated output `x`, and give the next its input."""
             nonlocal residual, gate
             gain, bias, *next_gate = modulation.unbind()
-            x, residual = ops.add_layer_norm(x, residual, gain, bias, _EPSILON, gate)
+            x, residual = norm(x, residual, gain, bias, _EPSILON, gate)
             gate = next(iter(next_gate), None)
             return x
 
@@ -132,11 +136,12 @@ class DiT:
             queries = ops.store_qkv(qkv, cache, plan, block.head_norm)
             x = block.output(ops.paged_attention(queries, cache, plan).view(*x.shape[:2], -1))
 
-            x = block.conv1(
-                ops.causal_windows(next_branch(x, for_convolution), old[0], lengths, new[0])
+            first, second = (Tails(old[at], lengths, new[at]) for at in range(2))
+            x = next_branch(x, for_convolution, partial(ops.normed_windows, tails=first))
+            x, _ = ops.normed_windows(
+                block.conv1(x), None, *block.conv_norm, tails=second, mish=True
             )
-            x = ops.layer_norm_mish(x, *block.conv_norm)
-            x = block.conv2(ops.causal_windows(x, old[1], lengths, new[1]))
+            x = block.conv2(x)
 
             x = block.down(ops.gelu_linear(next_branch(x, for_mlp), block.up))
         return self._leave(next_branch(x, self._final_modulations[step, 0]))

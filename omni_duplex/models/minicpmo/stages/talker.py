@@ -19,7 +19,7 @@ from omni_duplex.engine.sampling import KEY_STRIDE, SamplingStep, pack_steps, un
 from omni_duplex.engine.scheduler import Deferred, Stage
 from omni_duplex.engine.weights import Weights
 from omni_duplex.models.minicpmo.config import Config
-from omni_duplex.platforms.operands import AttentionPlan, Penalty, Sampling
+from omni_duplex.platforms.operands import AttentionPlan, Penalty, Rotation, Sampling
 
 DRAWS = 26
 TEMPERATURE = 0.8
@@ -56,7 +56,8 @@ class Talker:
         head = (tts / "head_code.0").weight_normed(talker.codes, width)
         # Padded to a multiple of 8, without which the fast matrix kernels do not apply.
         self._head = self.platform.linear(functional.pad(head, (0, 0, 0, -len(head) % 8)), None)
-        self._is_end = torch.arange(talker.codes, device=head.device) == self.end_code
+        factors = torch.pow(REPETITION_PENALTY, torch.arange(REPETITION_WINDOW + 1))  # by repeats
+        self._repetition_factors = torch.stack([1 / factors, factors]).to(head.device)
         self.no_hidden = head.new_zeros(1, config.thinker.width)
 
     def code_input(self, code: int) -> TalkerInput:
@@ -85,8 +86,8 @@ class Talker:
     ) -> Tensor:
         """What is drawn from, before temperature. `recent` [B, 16] is padded with the end code."""
         repeats = (recent[:, :, None] == recent[:, None, :]).sum(-1) * (recent != self.end_code)
-        factors = torch.pow(REPETITION_PENALTY, repeats)
-        penalty = Penalty(recent, 1 / factors, factors)
+        factors = self._repetition_factors.index_select(1, repeats.flatten())
+        penalty = Penalty(recent, *factors.view(2, *recent.shape))
         scores = self.platform.penalize(logits, sampling._replace(penalty=penalty))
         if filters is not None:
             # Unlike the platform's sampler, top-p here comes first and sees every code.
@@ -95,7 +96,8 @@ class Talker:
             shares = tempered.softmax(-1).gather(1, codes)
             kept = (shares.cumsum(-1) - shares < TOP_P).sum(-1, keepdim=True).clamp(min=LEAST_KEPT)
             scores.masked_fill_((scores < best.gather(1, kept - 1)) & filters[:, None], -torch.inf)
-        return scores.masked_fill_(self._is_end & blocks_end[:, None], -torch.inf)
+        scores[:, self.end_code].masked_fill_(blocks_end, -torch.inf)
+        return scores
 
 
 @dataclass(frozen=True)
@@ -214,10 +216,12 @@ class TalkerStage(Stage[TalkerRequest, list[int]]):
     def _steps(
         self, recent: Tensor, steps: Tensor, limits: Tensor, filters: bool, *plans: AttentionPlan
     ) -> Sequence[Tensor]:
-        for plan, own_steps, own_limits in zip(plans, steps, limits, strict=True):
+        decoder = self.talker.decoder
+        cos, sin = decoder.rotation(torch.stack([plan.positions for plan in plans]))  # [steps, ...]
+        for at, plan in enumerate(plans):
             x = self.talker.embed_codes(recent[:, -1])
-            hidden = self.talker.decoder(x, self.pool.layers, plan)
-            (recent,) = self._draw(hidden, recent, own_steps, own_limits, filters)
+            hidden = decoder(x, self.pool.layers, plan, rotation=Rotation(cos[at], sin[at]))
+            (recent,) = self._draw(hidden, recent, steps[at], limits[at], filters)
         return [recent]
 
     def _draw(

@@ -17,7 +17,7 @@ from omni_duplex.platforms.cuda.kernels.elementwise import (
     swiglu,
 )
 from omni_duplex.platforms.cuda.kernels.matmul import convolve, project
-from omni_duplex.platforms.cuda.kernels.sampling import draw, lowest_kept
+from omni_duplex.platforms.cuda.kernels.sampling import draw, lowest_kept, penalize
 
 __all__ = [
     "add_norm",
@@ -28,6 +28,7 @@ __all__ = [
     "lowest_kept",
     "merge_splits",
     "paged_attention",
+    "penalize",
     "project",
     "round_to_fp8",
     "snake",

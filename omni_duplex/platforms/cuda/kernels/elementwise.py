@@ -16,6 +16,31 @@ def _scaled(value, target, scale_at, least_scale):
 
 
 @triton.jit
+def _store_in_windows(
+    value, windows, tail, lengths, new_tail, frames, channel, C: tl.constexpr, REACH: tl.constexpr
+):
+    """One frame's part of `causal_windows`: it goes to every window that holds it."""
+    token, inside = tl.program_id(0).to(tl.int64), channel < C
+    row, frame = token // frames, token % frames
+    length = tl.load(lengths + row)
+    windows += token * (REACH + 1) * C + channel
+    new_tail += (row * REACH - length) * C + channel  # by place in the tail followed by x
+    for tap in tl.static_range(REACH + 1):
+        if frame + REACH - tap < frames:
+            tl.store(windows + ((REACH - tap) * (REACH + 1) + tap) * C, value, inside)
+    if frame + REACH >= length and frame < length:
+        tl.store(new_tail + (frame + REACH) * C, value, inside)
+    if frame == 0:  # it places the old tail's frames too
+        for index in tl.static_range(REACH):
+            old = tl.load(tail + (row * REACH + index) * C + channel, inside)
+            for tap in tl.static_range(index + 1):
+                if index - tap < frames:
+                    tl.store(windows + ((index - tap) * (REACH + 1) + tap) * C, old, inside)
+            if index >= length:
+                tl.store(new_tail + index * C, old, inside)
+
+
+@triton.jit(do_not_specialize=["frames"])
 def add_norm(
     x,
     residual,
@@ -27,6 +52,11 @@ def add_norm(
     scales,
     epsilon,
     least_scale,
+    tail,
+    lengths,
+    new_tail,
+    frames,
+    REACH: tl.constexpr,
     C: tl.constexpr,
     BLOCK: tl.constexpr,
     MISH: tl.constexpr,
@@ -56,7 +86,10 @@ def add_norm(
         value *= grown / (grown + 2)
     if scales is not None:
         value = _scaled(value, normed, scales + tl.program_id(0), least_scale)
-    tl.store(normed + at, value, inside)
+    if tail is None:
+        tl.store(normed + at, value, inside)
+    else:
+        _store_in_windows(value, normed, tail, lengths, new_tail, frames, channel, C, REACH)
 
 
 @triton.jit

@@ -8,6 +8,42 @@ from omni_duplex.platforms.cuda.kernels.shared import follow
 
 
 @triton.jit
+def penalize(
+    logits,
+    ids,
+    if_positive,
+    if_negative,
+    banned,
+    scores,
+    row_stride,
+    V: tl.constexpr,
+    N: tl.constexpr,
+    BANS_BY_ROW: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """One program per block of a row. It copies the block, then rewrites its chosen tokens."""
+    follow(EARLY)
+    block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    token, entry = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_N)
+    chosen = tl.load(ids + row * N + entry, entry < N, 0)
+    is_own = (entry < N) & (chosen // BLOCK == block)
+    score = tl.load(logits + row * row_stride + token, token < V).to(tl.float32)
+    changed = tl.load(logits + row * row_stride + chosen, is_own).to(tl.float32)
+    factors = tl.load(if_positive + row * N + entry, is_own)
+    changed *= tl.where(changed > 0, factors, tl.load(if_negative + row * N + entry, is_own))
+    if banned is not None:
+        if BANS_BY_ROW:
+            banned += row * V
+        score = tl.where(tl.load(banned + token, token < V), float("-inf"), score)
+        changed = tl.where(tl.load(banned + chosen, is_own), float("-inf"), changed)
+    tl.store(scores + row * V + token, score, token < V)
+    tl.debug_barrier()
+    tl.store(scores + row * V + chosen, changed, is_own)
+
+
+@triton.jit
 def _highest_rank(ranks, weights, needed):
     """The highest rank at and above which the weights sum to more than `needed`, bit by bit."""
     rank, bit = tl.zeros([], tl.uint32), tl.full([], 0x80000000, tl.uint32)
