@@ -165,25 +165,31 @@ def _convolve(ops: Platform) -> None:
         _expect(ops.convolve(x, layer, snake=masking), (y + waves / _exact(alpha)) * is_real)
 
 
+def _tails(ops: Platform) -> Tails:
+    tail = _random(ops, 4, 2, 48)
+    return Tails(tail, _ints(ops, [7, 1, 4, 0]), torch.full_like(tail, torch.nan))
+
+
+def _expect_windows(windows: Tensor, tails: Tails, frames: Exact) -> None:
+    joined, lengths = np.concatenate([_exact(tails.old), frames], axis=1), tails.lengths.tolist()
+    _expect(windows, np.stack([joined[:, at : at + 3].reshape(4, -1) for at in range(7)], 1))
+    _expect(tails.new, np.stack([joined[row, at : at + 2] for row, at in enumerate(lengths)]))
+
+
 def _causal_windows(ops: Platform) -> None:
-    """Alone, and behind a norm."""
-    (x, residual), tail, lengths = _random(ops, 2, 4, 7, 48), _random(ops, 4, 2, 48), [7, 1, 4, 0]
-    tails = Tails(tail, _ints(ops, lengths), torch.full_like(tail, torch.nan))
+    x, tails = _random(ops, 4, 7, 48), _tails(ops)
+    _expect_windows(ops.causal_windows(x, *tails), tails, _exact(x))
 
-    def expect(windows: Tensor, frames: Exact) -> None:
-        joined = np.concatenate([_exact(tail), frames], axis=1)
-        _expect(windows, np.stack([joined[:, at : at + 3].reshape(4, -1) for at in range(7)], 1))
-        _expect(tails.new, np.stack([joined[row, at : at + 2] for row, at in enumerate(lengths)]))
-        tails.new.fill_(torch.nan)
 
-    expect(ops.causal_windows(x, *tails), _exact(x))
-    weight, bias, gate = _random(ops, 3, 48)
+def _normed_windows(ops: Platform) -> None:
+    (x, residual), (weight, bias, gate) = _random(ops, 2, 4, 7, 48), _random(ops, 3, 48)
+    tails, exact = _tails(ops), _exact(x) * _exact(gate) + _exact(residual)
     windows, total = ops.normed_windows(x, residual, weight, bias, 0.1, gate, tails=tails)
-    _expect(total, exact := _exact(x) * _exact(gate) + _exact(residual))
-    expect(windows, _normalized(exact, weight, bias, 0.1))
+    _expect(total, exact)
+    _expect_windows(windows, tails, _normalized(exact, weight, bias, 0.1))
+    tails, y = _tails(ops), _normalized(_exact(x), weight, bias, 0.1)
     windows, _ = ops.normed_windows(x, None, weight, bias, 0.1, tails=tails, mish=True)
-    y = _normalized(_exact(x), weight, bias, 0.1)
-    expect(windows, y * np.tanh(np.logaddexp(0, y)))
+    _expect_windows(windows, tails, y * np.tanh(np.logaddexp(0, y)))
 
 
 def _plan(
@@ -446,6 +452,7 @@ CHECKS: dict[str, Callable[[Platform], None]] = {
     "snake": _snake,
     "convolve": _convolve,
     "causal_windows": _causal_windows,
+    "normed_windows": _normed_windows,
     "store_qkv_qwen3": partial(_store_qkv, heads=_THINKER, norm_kind="rms", rotates=True),
     "store_qkv_llama": partial(_store_qkv, heads=_SMOLLM, norm_kind="none", rotates=True),
     "store_qkv_flow": partial(_store_qkv, heads=_FLOW, norm_kind="layer", rotates=False),
