@@ -108,7 +108,14 @@ def _norms(ops: Platform) -> None:
 
 def _linear_layers(ops: Platform) -> None:
     """Alone and with their neighbours, for few tokens and for more."""
-    shapes = (1, 768, 208), (5, 336, 1100), (2, 4096, 1056), (70, 512, 96), (3, 200, 40)
+    shapes = [
+        (1, 768, 208),
+        (5, 336, 1100),
+        (2, 4096, 1056),
+        (70, 512, 96),
+        (3, 200, 40),
+        (4, 3328, 24),
+    ]
     for tokens, inputs, outputs in shapes:
         (x, residual), gain = _random(ops, 2, tokens, inputs), _random(ops, inputs)
         weight, bias = _random(ops, outputs, inputs) / inputs**0.5, _random(ops, outputs)

@@ -36,6 +36,8 @@ def for_projection(x: Tensor, weight: Tensor) -> Tiles | None:
         return None
     is_small = weight.numel() <= 1 << 20
     if tokens <= (32 if is_small and x.dtype != FP8 else 16):
+        if outputs <= 1024 and inputs * weight.element_size() >= 6144:
+            return Tiles(16, 8, 2048, 4, 8, splits_inputs=True)
         if outputs <= 1024:
             return Tiles(16, 8, 512, 6, 4, splits_inputs=True)
         if outputs <= 4096 <= inputs:

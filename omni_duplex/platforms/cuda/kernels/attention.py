@@ -126,9 +126,9 @@ def paged_attention(
     TILE_TOKENS: tl.constexpr = BLOCK_M // BLOCK_GROUP
     first_query = tl.load(query_starts + row)
     query_count = tl.load(query_starts + row + 1) - first_query
+    kv_length = tl.load(kv_lengths + row)
     if tile * TILE_TOKENS >= query_count:
         return
-    kv_length = tl.load(kv_lengths + row)
 
     line = tl.arange(0, BLOCK_M)
     token = tile * TILE_TOKENS + line // BLOCK_GROUP

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from omni_duplex.platforms.cuda.kernels.shared import follow, saturated, snake_of
+from omni_duplex.platforms.cuda.kernels.shared import follow, prefetch, saturated, snake_of
 
 
 @triton.jit
@@ -63,9 +63,15 @@ def add_norm(
     EARLY: tl.constexpr,
 ):
     """One program per token. LayerNorm if there is a bias, else RMS. With `scales`, in FP8."""
-    follow(EARLY)
+    if tl.program_id(0) == 0:
+        prefetch(weight + tl.minimum(tl.arange(0, (BLOCK + 15) // 16) * 16, C - 1), EARLY)
+    follow(EARLY, IS_BRIEF=C <= 1024)
     channel = tl.arange(0, BLOCK)
     inside = channel < C
+    # Loaded first, so that they arrive during the sums.
+    gain = tl.load(weight + channel, inside, 0).to(tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + channel, inside, 0).to(tl.float32)
     at = tl.program_id(0).to(tl.int64) * C + channel
     value = tl.load(x + at, inside, 0).to(tl.float32)
     if gate is not None:
@@ -77,9 +83,9 @@ def add_norm(
     if bias is not None:
         value = tl.where(inside, value - tl.sum(value) / C, 0)
     value *= tl.rsqrt(tl.sum(value * value) / C + epsilon)
-    value *= tl.load(weight + channel, inside, 0).to(tl.float32)
+    value *= gain
     if bias is not None:
-        value += tl.load(bias + channel, inside, 0).to(tl.float32)
+        value += shift
     if MISH:  # x tanh(softplus(x)), with one exponential
         grown = tl.exp(tl.minimum(value, 20))
         grown *= grown + 2

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from omni_duplex.platforms.cuda.kernels.shared import follow, snake_of
+from omni_duplex.platforms.cuda.kernels.shared import follow, prefetch, snake_of
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -29,14 +29,16 @@ def project(
 
     Under "swiglu" a tile's lines of `weight` alternate between its two halves.
     """
-    follow(EARLY)
     token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     line = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     is_line = line < outputs
     if ACTIVATION == "swiglu":
         line = line // 2 + line % 2 * (outputs // 2)
     x += token * inputs
-    weight += line.to(tl.int64) * inputs
+    weight += tl.minimum(line, outputs - 1).to(tl.int64) * inputs
+    STRIDE: tl.constexpr = 512 // weight.dtype.element_ty.primitive_bitwidth  # 64 bytes
+    prefetch(weight + tl.minimum(tl.arange(0, 8)[:, None] * STRIDE, inputs - 1), EARLY)
+    follow(EARLY)
 
     if SPLITS == 1:
         product = tl.zeros([BLOCK_T, BLOCK_N], tl.float32)

@@ -7,15 +7,27 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def follow(EARLY: tl.constexpr):
+def follow(EARLY: tl.constexpr, IS_BRIEF: tl.constexpr = False):
     """Every kernel calls this before it touches what another may write.
 
     From Hopper on, a kernel is launched `EARLY`, while the one before it still runs, and waits
-    here. That hides most of the gap between two small kernels.
+    here. That hides most of the gap between two small kernels. One that `IS_BRIEF` would end
+    before the next had been launched, so it lets that be launched before it waits.
     """
     if EARLY:
+        if IS_BRIEF:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not IS_BRIEF:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers, EARLY: tl.constexpr):
+    """Before `follow`: bring weights into the L2 cache, while the kernel ahead finishes."""
+    if EARLY:
+        instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(instruction, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit
