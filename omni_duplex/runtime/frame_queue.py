@@ -77,7 +77,7 @@ class FrameQueue:
         self._pipeline = pipeline
         self._frame_samples = frame_samples
         self._filled = self._scanned = 0  # samples of the open frame
-        self._speech_hint: bool | None = None  # of those between
+        self._speech_hint: bool | None = None  # of those that are still to be scanned
         self._work: deque[Work] = deque()
         self._frame_count = 0
 

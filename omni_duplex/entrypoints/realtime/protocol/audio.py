@@ -11,7 +11,8 @@ from omni_duplex.core.errors import Refused
 from omni_duplex.core.pcm import Samples, silence
 
 _G711_RATE_HZ = 8000
-# Longer audio is decoded off the event loop.
+# Longer audio is decoded off the event loop. Handing a 200 ms append to a thread would cost the
+# loop eight times as much as decoding it does.
 _INLINE_CHARACTERS, _INLINE_SAMPLES = 256 * 1024, 96_000
 
 
