@@ -62,7 +62,10 @@ def add_norm(
     MISH: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """One program per token. LayerNorm if there is a bias, else RMS. With `scales`, in FP8."""
+    """One program per token. LayerNorm if there is a bias, else RMS.
+
+    With `scales` the result is in FP8, and with a `tail` it is laid out as causal windows.
+    """
     if tl.program_id(0) == 0:
         prefetch(weight + tl.minimum(tl.arange(0, (BLOCK + 15) // 16) * 16, C - 1), EARLY)
     follow(EARLY, IS_BRIEF=C <= 1024)
