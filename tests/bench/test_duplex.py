@@ -16,6 +16,7 @@ from tests.support.server import serve
 pytestmark = pytest.mark.cpu
 
 RESULTS = Path(__file__).parents[2] / "docs" / "results"
+RELEASED_RESULT = Path(__file__).parents[1] / "fixtures" / "released" / "standard.json"
 UNTIMED = ("--max-first-audio-ms", 1e6, "--max-late-percent", 101, "--max-gap-percent", 101)
 
 
@@ -92,6 +93,7 @@ def test_a_slow_opening_makes_the_next_calls_units_late(tmp_path):
 @pytest.mark.core_model
 def test_released_results_still_open(tmp_path):
     paths = [each for each in RESULTS.glob("*.json") if b'"duplex"' in each.read_bytes()]
+    paths.append(RELEASED_RESULT)
     assert any("name" not in read_result(path, "duplex")["load"] for path in paths)
     assert bench("plot", *paths, "-o", tmp_path / "all.png") == 0
 
