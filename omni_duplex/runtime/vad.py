@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import onnxruntime
@@ -46,11 +46,6 @@ _Rated: TypeAlias = tuple[_Floats, _Floats]  # speech probabilities [frames], st
 _STATE_SHAPE = (2, 1, 128)  # the LSTM's hidden and cell state
 
 
-class _Job(NamedTuple):
-    frames: _Floats  # [frames, CONTEXT_SAMPLES + FRAME_SAMPLES]
-    state: _Floats
-
-
 class _Framer:
     """One stream's input, cut into the network's frames. That is done on the detector's thread."""
 
@@ -68,12 +63,13 @@ class _Framer:
         added = sum(map(len, self._pieces)) * RATE_HZ // self._rate_hz
         return len(self._unread) + added >= CONTEXT_SAMPLES + FRAME_SAMPLES
 
-    def cut(self) -> _Job:
+    def cut(self) -> int:
+        """Replace `frames` by the next ones, and count them."""
         pieces, self._pieces = self._pieces, []
         unread = np.concatenate([self._unread, *map(self._resampler.process, pieces)])
         self.frames = _frames_of(unread)
         self._unread = unread[len(self.frames) * FRAME_SAMPLES :]
-        return _Job(self.frames, self.state)
+        return len(self.frames)
 
 
 def _load_network(file_name: str) -> onnxruntime.InferenceSession:
@@ -154,20 +150,19 @@ class VoiceDetector:
 
     def _advance(self, framers: list[_Framer]) -> dict[_Framer, list[float]]:
         """Those whose resampler still holds a frame back are left out."""
-        jobs = {framer: job for framer in framers if len((job := framer.cut()).frames)}
-        order = sorted(jobs, key=lambda framer: len(framer.frames))
-        rated = dict(zip(order, self._rate_all([jobs[each] for each in order]), strict=True))
+        jobs = sorted((each for each in framers if each.cut()), key=lambda job: len(job.frames))
+        rated = dict(zip(jobs, self._rate_all(jobs), strict=True))
         for framer, (_, state) in rated.items():
             framer.state = state
         return {framer: probabilities.tolist() for framer, (probabilities, _) in rated.items()}
 
-    def _rate_all(self, jobs: list[_Job]) -> list[_Rated]:
+    def _rate_all(self, jobs: list[_Framer]) -> list[_Rated]:
         """`jobs` come shortest first. Each call of a network has to win the GIL back."""
         count = sum(len(job.frames) < len(jobs) for job in jobs)
         rated = self._rate_in_step(jobs[:count]) if count else []
         return rated + [self._rate_along(job.frames, job.state) for job in jobs[count:]]
 
-    def _rate_in_step(self, jobs: list[_Job]) -> list[_Rated]:
+    def _rate_in_step(self, jobs: list[_Framer]) -> list[_Rated]:
         """One call for all first frames, one for all second frames, and so on."""
         lengths = [len(job.frames) for job in jobs]
         states = np.concatenate([job.state for job in jobs], axis=1)  # [2, B, 128]
