@@ -172,8 +172,8 @@ def _convolve(ops: Platform) -> None:
         _expect(ops.convolve(x, layer, snake=masking), (y + waves / _exact(alpha)) * is_real)
 
 
-def _tails(ops: Platform) -> Tails:
-    tail = _random(ops, 4, 2, 48)
+def _tails(ops: Platform, width: int) -> Tails:
+    tail = _random(ops, 4, 2, width)
     return Tails(tail, _ints(ops, [7, 1, 4, 0]), torch.full_like(tail, torch.nan))
 
 
@@ -184,19 +184,20 @@ def _expect_windows(windows: Tensor, tails: Tails, frames: Exact) -> None:
 
 
 def _causal_windows(ops: Platform) -> None:
-    x, tails = _random(ops, 4, 7, 48), _tails(ops)
+    x, tails = _random(ops, 4, 7, 48), _tails(ops, 48)
     _expect_windows(ops.causal_windows(x, *tails), tails, _exact(x))
 
 
 def _normed_windows(ops: Platform) -> None:
-    (x, residual), (weight, bias, gate) = _random(ops, 2, 4, 7, 48), _random(ops, 3, 48)
-    tails, exact = _tails(ops), _exact(x) * _exact(gate) + _exact(residual)
-    windows, total = ops.normed_windows(x, residual, weight, bias, 0.1, gate, tails=tails)
-    _expect(total, exact)
-    _expect_windows(windows, tails, _normalized(exact, weight, bias, 0.1))
-    tails, y = _tails(ops), _normalized(_exact(x), weight, bias, 0.1)
-    windows, _ = ops.normed_windows(x, None, weight, bias, 0.1, tails=tails, mish=True)
-    _expect_windows(windows, tails, y * np.tanh(np.logaddexp(0, y)))
+    for width in (48, 576, 4096):
+        (x, residual), (weight, bias, gate) = _random(ops, 2, 4, 7, width), _random(ops, 3, width)
+        tails, exact = _tails(ops, width), _exact(x) * _exact(gate) + _exact(residual)
+        windows, total = ops.normed_windows(x, residual, weight, bias, 0.1, gate, tails=tails)
+        _expect(total, exact)
+        _expect_windows(windows, tails, _normalized(exact, weight, bias, 0.1))
+        tails, y = _tails(ops, width), _normalized(_exact(x), weight, bias, 0.1)
+        windows, _ = ops.normed_windows(x, None, weight, bias, 0.1, tails=tails, mish=True)
+        _expect_windows(windows, tails, y * np.tanh(np.logaddexp(0, y)))
 
 
 def _plan(
