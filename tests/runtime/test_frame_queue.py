@@ -12,7 +12,7 @@ from omni_duplex.core.settings import Settings, TurnDetection
 from omni_duplex.runtime.frame_loop import DuplexConversation, FrameOutput
 from omni_duplex.runtime.input_pipeline import InputConfig
 from omni_duplex.runtime.vad import RATE_HZ, VadStream, VoiceDetector
-from tests.support.minicpmo import speech
+from tests.support.turn_taking import talk
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -48,10 +48,6 @@ async def listener():
         listener.input.start()
         yield listener
         await listener.close()
-
-
-def talk(seconds):
-    return speech()[3200:][: round(seconds * RATE_HZ)]
 
 
 @pytest.mark.parametrize(("detection", "appends"), [(None, [4, 1]), (TurnDetection(), [1] * 5)])

@@ -12,8 +12,7 @@ from omni_duplex.core.model import Recognition
 from omni_duplex.core.settings import TurnDetection
 from omni_duplex.runtime.murmurs import is_murmur
 from omni_duplex.runtime.vad import RATE_HZ, VoiceDetector
-from tests.support.minicpmo import speech
-from tests.support.turn_taking import count, open_call, pause
+from tests.support.turn_taking import count, open_call, pause, talk
 
 pytestmark = [pytest.mark.core_model, pytest.mark.cpu]
 
@@ -41,10 +40,6 @@ async def call_with(detection):
         async with open_call(detector, judges, detection) as call:
             call.judges = judges
             yield call
-
-
-def talk(seconds):
-    return speech()[3200:][: round(seconds * RATE_HZ)]
 
 
 @pytest.mark.parametrize(

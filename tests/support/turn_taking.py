@@ -13,6 +13,11 @@ from omni_duplex.core.settings import Settings
 from omni_duplex.runtime.conversation import BaseConversation
 from omni_duplex.runtime.input_pipeline import InputConfig
 from omni_duplex.runtime.vad import RATE_HZ
+from tests.support.minicpmo import speech
+
+
+def talk(seconds):
+    return speech()[3200:][: round(seconds * RATE_HZ)]
 
 
 class Answering(BaseConversation):
